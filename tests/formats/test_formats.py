@@ -14,6 +14,7 @@ from stored import EMBEDDED_ROUNDS, MODELS, SWEEP, embedded_parties, exchange
 import securefed
 from securefed.cli.main import execute
 from securefed.deployment.site import Site
+from securefed.protocol.transcript import Transcript
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SITES = ["plant-0", "plant-1", "plant-2"]
@@ -83,6 +84,14 @@ def test_a_sweep_resumes_without_training_again(monkeypatch):
     table = securefed.sweep("plan.toml", out="sweep", **SWEEP)
     assert set(stored) <= set(table)
     assert list(table["rmse"]) == pytest.approx(list(stored["rmse"]))
+
+
+def test_an_agreement_keeps_its_bytes_and_its_fingerprint():
+    content = Path("embedded/agreement").read_bytes()
+    agreement = securefed.Agreement.from_bytes(content)
+    assert agreement.to_bytes() == content
+    assert agreement.charter.document == Transcript(Path("embedded/server")).charter.document
+    assert securefed.audit("embedded/server", write=False).status("chain") == "passed"
 
 
 def test_a_paused_embedded_run_goes_on():

@@ -1,6 +1,5 @@
 """What an audit reads: the transcript, the sites' records, the signed plan and the data."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,7 +62,7 @@ def signed_plan(folder: Path, charter: Charter) -> tuple[Plan | None, Privacy | 
     stored = Plan.read(folder / PLAN)
     roster = dict(zip(charter.names, charter.identities, strict=True))
     faults = []
-    if json.loads(stored.public_bytes()) != tables or stored.aggregation != charter.rules:
+    if plan is None or stored.public_bytes() != plan.public_bytes() or stored.aggregation != charter.rules:
         difference = Charter(stored.aggregation, roster, stored.public_bytes()).difference(charter.document)
         faults.append(f"{PLAN} is not the plan that was signed: {difference}, in the transcript.")
     for member in stored.clients:

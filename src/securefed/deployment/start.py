@@ -50,7 +50,8 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
             )
         with safetensors.safe_open(path, "numpy") as file:
             about = json.loads(file.metadata()["securefed"])
-        differing = [key for key, value in _meaning(plan).items() if about["meaning"][key] != value]
+        ours, theirs = _meaning(plan), about["meaning"]
+        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
         if differing:
             raise InputError(f"{path} was trained with another {differing[0]} than the plan has")
         if plan.privacy and not about["private"]:
@@ -60,7 +61,7 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
         return safetensors.numpy.load(content)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError):
+    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError, AttributeError):
         raise InputError(f"{path} is not the {SHARED_MODEL} of a deployed run") from None
 
 
@@ -70,5 +71,5 @@ def _meaning(plan: Plan) -> dict[str, Any]:
         "data": ("features", "horizon", "time_unit", "regime", "bins"),
         "training": ("model", "features", "hidden", "target", "label_cap"),
     }
-    tables = plan.model_dump(mode="json")
-    return {f"{table}.{key}": tables[table][key] for table, keys in settings.items() for key in keys}
+    tables = json.loads(plan.public_bytes())
+    return {f"{table}.{key}": tables[table].get(key) for table, keys in settings.items() for key in keys}

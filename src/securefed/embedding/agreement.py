@@ -3,8 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgpack
@@ -13,33 +11,49 @@ from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
 from securefed.learning.budget import check_settings
 from securefed.learning.setup import Setup
-from securefed.protocol.charter import Charter
+from securefed.protocol.charter import Charter, document_of
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 class Terms(Setup):
+    """An agreement's settings. `trainable` and `frozen` are None if it does not record them."""
+
+    always_signed = (*Setup.always_signed, "format", "personal")
+
     format: Literal[1] = 1
     members: tuple[tuple[str, str], ...]  # names and public identities
     personal: tuple[str, ...] = ()
+    trainable: tuple[str, ...] | None = None  # parameters, in the order in which they are summed
+    frozen: tuple[str, ...] | None = None  # submodules that stay in eval mode, so that their buffers stay
 
 
-@dataclass(frozen=True, eq=False)
 class Agreement:
-    """The members, the settings and the weights to start from. All of it is public to every party."""
+    """The members, the settings and the weights to start from. All of it is public to every party.
 
-    terms: Terms
-    start: bytes  # the module's state, as safetensors
+    Make one with `draft` or `from_bytes`. It never changes, so threads may share it.
+    """
 
-    def __post_init__(self) -> None:
-        terms = self.terms
+    def __init__(self, document: str, start: bytes) -> None:
+        """`document` is the terms as JSON, and `start` the module's state as safetensors."""
+        try:
+            tables = json.loads(document)
+        except (ValueError, RecursionError):
+            raise InputError("these bytes are not an agreement") from None
+        self._document, self.start = document, start
+        self.terms = terms = Terms.parse(tables).with_trust_settled()
         terms.aggregation.check(len(terms.members), private=terms.privacy is not None)
         check_settings(terms.training, terms.privacy)
         if terms.privacy and not terms.privacy.guaranteed:
             raise InputError("seeded or zero noise guarantees nothing, and is for simulations only")
-        if len(self.charter.names) < len(terms.members):
+        roster = {name: PublicIdentity.from_text(key) for name, key in terms.members}
+        if len(roster) < len(terms.members):
             raise InputError("two members have the same name")
+        # From the stored tables, so that the signed bytes do not depend on the fields of this version.
+        plan = {name: table for name, table in tables.items() if name not in ("members", "aggregation")}
+        plan["starting_weights"] = hashlib.sha256(start).hexdigest()
+        self.charter = Charter.parse(document_of(tables.get("aggregation", {}), roster, plan))
 
     @classmethod
     def draft(
@@ -50,38 +64,56 @@ class Agreement:
         personal: Sequence[str] = (),
         **options: Any,
     ) -> Self:
-        """`personal` names the layers that each client keeps. `options` are the plan's, such as `epsilon`."""
-        import safetensors.torch
-        from torch.nn.parameter import is_lazy
+        """An agreement to train `module` from its present weights, with the same layers frozen.
 
-        if lazy := next((name for name, value in module.state_dict().items() if is_lazy(value)), None):
+        `members` maps each client's name to its public identity. `personal` names the layers that each client
+        keeps. `options` are the plan's, such as `epsilon`.
+        """
+        import safetensors.torch
+        from torch import nn
+
+        if not isinstance(module, nn.Module):
+            given = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
+            raise InputError(f"module must be an instance of torch.nn.Module, not {given}")
+        if not isinstance(members, Mapping):
+            raise InputError("members must map each client's name to its public identity")
+        weights = module.state_dict()
+        if lazy := next((name for name, value in weights.items() if nn.parameter.is_lazy(value)), None):
             raise InputError(f"{lazy} belongs to a lazy layer, which has no weights yet: give its sizes")
         keys = [(name, key.text if isinstance(key, PublicIdentity) else key) for name, key in members.items()]
-        terms = Terms.parse({"members": keys, "personal": personal}).with_options(**options)
+        tables = {
+            "members": keys,
+            "personal": personal,
+            "trainable": [name for name, weight in module.named_parameters() if weight.requires_grad],
+            "frozen": [name for name, layer in module.named_modules() if _is_frozen(layer)],
+        }
+        terms = Terms.parse(tables).with_options(**options).with_trust_settled()
         # Copies, because safetensors refuses tied weights.
-        state = {name: value.cpu().contiguous().clone() for name, value in module.state_dict().items()}
-        return cls(terms.with_trust_settled(), safetensors.torch.save(state))
+        state = {name: value.cpu().contiguous().clone() for name, value in weights.items()}
+        return cls(terms.signed_json().decode(), safetensors.torch.save(state))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
+        """The agreement that `to_bytes` gave, with the same fingerprint in every later version."""
         try:
-            terms, start = msgpack.unpackb(content)
-            tables, start = json.loads(terms), bytes(memoryview(start))
-        except (ValueError, TypeError, RecursionError):
-            raise InputError("these bytes are not an agreement") from None
-        return cls(Terms.parse(tables).with_trust_settled(), start)
+            parts = msgpack.unpackb(content)
+        except (ValueError, TypeError):
+            parts = None
+        match parts:
+            case [str(document), bytes(start)]:
+                return cls(document, start)
+        raise InputError("these bytes are not an agreement")
 
     def to_bytes(self) -> bytes:
-        return msgpack.packb([self.terms.model_dump_json(), self.start])
+        """What to store, and to send to every party."""
+        return msgpack.packb([self._document, self.start])
 
     @property
     def fingerprint(self) -> str:
         """For the members to compare with each other, by a way that does not pass the coordinator."""
         return self.charter.digest[:16].hex(" ", 2)
 
-    @cached_property
-    def charter(self) -> Charter:
-        roster = {name: PublicIdentity.from_text(key) for name, key in self.terms.members}
-        plan = self.terms.model_dump(mode="json", exclude={"members", "aggregation"})
-        plan["starting_weights"] = hashlib.sha256(self.start).hexdigest()
-        return Charter(self.terms.aggregation, roster, json.dumps(plan).encode())
+
+def _is_frozen(layer: "nn.Module") -> bool:
+    has_buffers = bool(list(layer.buffers(recurse=False)))
+    return has_buffers and not layer.training and not any(own.requires_grad for own in layer.parameters())

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from securefed.errors import InputError
+from securefed.protocol.signed import Signable
 
 MAX_FILE_BYTES = 2**20
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+class Table(Signable):
+    model_config = ConfigDict(allow_inf_nan=False)
 
     @classmethod
     def parse(cls, tables: Mapping[str, Any]) -> Self:
@@ -35,6 +36,11 @@ class Table(BaseModel):
 
 
 class Fitting(Table):
+    always_signed = (
+        *("seed", "rounds", "local_epochs", "batch_size", "learning_rate", "weight_decay", "momentum"),
+        *("schedule", "average", "validation"),
+    )
+
     seed: int = Field(default=0, ge=0, lt=2**63)
     rounds: int = Field(default=100, ge=1, le=100_000)
     local_epochs: int = Field(default=1, ge=1, le=1000)
@@ -50,12 +56,19 @@ class Fitting(Table):
 class Growing(Fitting):
     """For boosted trees, `rounds` is the number of trees. Each takes `depth` sums."""
 
+    always_signed = (*Fitting.always_signed, "depth", "bins", "feature_share")
+
     depth: int = Field(default=4, ge=1, le=8)
     bins: int = Field(default=32, ge=2, le=256)
     feature_share: float = Field(default=1.0, gt=0, le=1)  # of the features, drawn for each tree
 
 
 class Privacy(Table):
+    always_signed = (
+        *("epsilon", "delta", "unit", "trust", "assets", "clip", "sampling_rate", "local_steps"),
+        *("zero_noise", "noise_seed"),
+    )
+
     epsilon: float = Field(ge=0.01, le=1000)
     delta: float = Field(default=1e-5, ge=1e-12, le=0.1)
     unit: Literal["asset", "client"] = "asset"

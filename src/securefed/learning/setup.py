@@ -10,6 +10,8 @@ from securefed.protocol.rules import Rules
 
 
 class Setup(Table):
+    always_signed = ("training", "aggregation", "privacy")
+
     training: Fitting = Fitting()
     aggregation: Rules = Rules()
     privacy: Privacy | None = None

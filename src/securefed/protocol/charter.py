@@ -18,38 +18,41 @@ class Charter:
     """The rules, the roster and the plan. Clients are known on the wire by their place in the roster.
 
     `plan` is JSON that the protocol does not interpret: the run id hashes it, so all parties must have the
-    same.
+    same. `document` holds all three, and is the charter's identity.
     """
 
     def __init__(self, rules: Rules, roster: Mapping[str, PublicIdentity], plan: bytes = b"{}") -> None:
+        try:
+            tables = json.loads(plan)
+        except (ValueError, RecursionError):
+            raise InputError("the plan must be given as JSON") from None
+        self._read(document_of(json.loads(rules.signed_json()), roster, tables))
+
+    @classmethod
+    def parse(cls, document: bytes) -> Self:
+        """The charter with exactly these bytes, whichever version wrote them."""
+        charter = cls.__new__(cls)
+        charter._read(document)
+        return charter
+
+    def _read(self, document: bytes) -> None:
+        if len(document) > MAX_CHARTER_BYTES:
+            raise InputError(f"a plan with its roster holds at most {MAX_CHARTER_BYTES:,} bytes")
+        self.document, self.digest = document, digest("charter", document)
+        parts = json.loads(document)
+        self.rules, self.plan = Rules.model_validate(parts["rules"]), parts["plan"]
+        roster = {member["name"]: PublicIdentity.from_text(member["key"]) for member in parts["roster"]}
         if len(roster) > MAX_CLIENTS:
             raise InputError(f"a run has at most {MAX_CLIENTS} clients, not {len(roster)}")
-        rules.check(len(roster), private=True)  # whether a sum is private shows in its query
-        if rules.scheme == "ckks":
+        self.rules.check(len(roster), private=True)  # whether a sum is private shows in its query
+        if self.rules.scheme == "ckks":
             ckks.check(len(roster))
-        self.rules = rules
-        self.names = tuple(roster)
+        self.names: tuple[str, ...] = tuple(roster)
         self.identities = tuple(roster.values())
         self.places = {identity.key: place for place, identity in enumerate(self.identities)}
         for place, identity in enumerate(self.identities):
             if (twin := self.places[identity.key]) != place:
                 raise InputError(f"{self.names[place]!r} and {self.names[twin]!r} have the same identity")
-        try:
-            self.plan = json.loads(plan)
-        except (ValueError, RecursionError):
-            raise InputError("the plan must be given as JSON") from None
-        members = [{"name": name, "key": identity.text} for name, identity in roster.items()]
-        document = {"rules": rules.model_dump(), "roster": members, "plan": self.plan}
-        self.document = json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
-        if len(self.document) > MAX_CHARTER_BYTES:
-            raise InputError(f"a plan with its roster holds at most {MAX_CHARTER_BYTES:,} bytes")
-        self.digest = digest("charter", self.document)
-
-    @classmethod
-    def parse(cls, document: bytes) -> Self:
-        parts = json.loads(document)
-        roster = {member["name"]: PublicIdentity.from_text(member["key"]) for member in parts["roster"]}
-        return cls(Rules.model_validate(parts["rules"]), roster, json.dumps(parts["plan"]).encode())
 
     @property
     def everyone(self) -> range:
@@ -74,6 +77,13 @@ class Charter:
             return _difference(json.loads(self.document), json.loads(document), "")
         except (ValueError, RecursionError):
             return "it cannot be read"
+
+
+def document_of(rules: Mapping[str, Any], roster: Mapping[str, PublicIdentity], plan: Any) -> bytes:
+    """A charter's bytes, from its rules and plan as JSON values."""
+    members = [{"name": name, "key": identity.text} for name, identity in roster.items()]
+    document = {"rules": rules, "roster": members, "plan": plan}
+    return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
 
 
 def _difference(ours: Any, theirs: Any, path: str) -> str:

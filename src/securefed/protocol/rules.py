@@ -2,15 +2,16 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from securefed.errors import InputError
+from securefed.protocol.signed import Signable
 
 Scheme = Literal["mask", "ckks", "plain"]
 
 
-class Rules(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Rules(Signable):
+    always_signed = ("scheme", "dropouts", "colluders", "cohorts", "accept_exposure", "transcript")
 
     scheme: Scheme = "mask"
     dropouts: int = Field(default=0, ge=0)

@@ -14,6 +14,11 @@ MAX_CLIENTS = 1000
 
 
 class Data(Table):
+    always_signed = (
+        *("asset", "time", "horizon", "time_unit", "features", "regime", "bins", "ends_in_failure", "failed"),
+        *("simulated", "credit"),
+    )
+
     asset: str = Field(min_length=1)
     time: str = Field(min_length=1)
     horizon: float = Field(gt=0)
@@ -38,6 +43,8 @@ class Data(Table):
 
 
 class Member(Table):
+    always_signed = ("name", "group", "key")
+
     name: str = Field(min_length=1, max_length=60)
     group: str | None = None  # clients of one group are scored together
     key: str | None = None  # the public identity, in a deployment
@@ -51,6 +58,11 @@ class Host(Table):
 
 class Training(Growing):
     """A field that the user leaves out takes the model's default, not the one written here."""
+
+    always_signed = (
+        *Growing.always_signed,
+        *("model", "strategy", "target", "label_cap", "features", "rows", "hidden"),
+    )
 
     model: str = "trend"
     strategy: Literal["fedavg", "fedper", "local", "central"] = "fedavg"
@@ -66,6 +78,8 @@ class Training(Growing):
 
 
 class Plan(Setup):
+    always_signed = (*Setup.always_signed, "format", "name", "split", "censor", "start", "coordinator")
+
     format: Literal[1] = 1
     name: str = "federation"
     split: str | None = None  # how simulated clients were cut from the fleets, if they were
@@ -91,4 +105,4 @@ class Plan(Setup):
 
     def public_bytes(self) -> bytes:
         """What the run id hashes: everything but the file paths, which serve simulation alone."""
-        return self.model_dump_json(exclude={"clients": {"__all__": {"train", "test"}}}).encode()
+        return self.signed_json(exclude={"clients": {"__all__": {"train", "test"}}})
