@@ -68,8 +68,8 @@ def test_keygen_prints_the_plans_entry_and_overwrites_nothing(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, 'no differential privacy.*add "no-dp"'),
-        ({"epsilon": 3, "aggregation": "plain"}, 'add "plain"'),
+        ({}, 'no differential privacy.*policy.allow = ."no-dp"'),
+        ({"epsilon": 3, "aggregation": "plain"}, 'policy.allow = ."plain"'),
         ({"epsilon": 3, "noise_seed": 1}, "never deployed"),
         ({"epsilon": 3, "zero_noise": True}, "never deployed"),
         ({"epsilon": 9}, "above its cap of 8"),
@@ -88,7 +88,7 @@ def test_a_default_site_refuses_a_weaker_plan_and_leaves_no_folder(tmp_path, opt
 def test_each_risk_is_allowed_by_its_own_name(tmp_path):
     deployment = Deployment(tmp_path, sites=4, aggregation="plain", dropouts=1, accept_exposure=True)
     for word in ("plain", "exposure"):
-        refused(deployment, f'add "{word}"')
+        refused(deployment, f'policy.allow = .*"{word}"')
         edit(tmp_path / SITE / "site.toml", '"no-dp",', f'"no-dp", "{word}",')
     with deployment.open_site(SITE) as site:
         assert site.client.run is None
@@ -261,12 +261,3 @@ assert [execute(command) for command in commands] == [2, 2, 0, 0]
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("pip install 'securefed[flower]'") == 2
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_site_does_not_go_on_with_a_ledger_that_has_lost_the_runs_charges(tmp_path):
-    deployment = Deployment(tmp_path, epsilon=3, rounds=5)
-    deployment.run_here(exchanges=4)
-    (tmp_path / "plant-0" / "ledger.sqlite").write_bytes(b"")
-    with pytest.raises(InputError, match="lacks this run's earlier charges"):
-        deployment.run_here()

@@ -21,13 +21,13 @@ SMALL = Gaussian(50.0)
 
 def terms(epsilon, steps=10, rate=1.0):
     multiplier = calibrate(epsilon, DELTA, steps=steps, sampling_rate=rate)
-    return Terms((Gaussian(multiplier, rate, steps),), DELTA, colluders=1)
+    return Terms((Gaussian(multiplier, rate, steps),), DELTA)
 
 
-def spend(ledger, run, plan, rounds=None):
+def spend(ledger, run, plan, rounds=None, reservation=None):
     [event] = plan.events
     for round in range(rounds or event.steps):
-        ledger.charge(run, round, replace(event, steps=1))
+        ledger.charge(run, round, replace(event, steps=1), reservation=reservation)
 
 
 @pytest.fixture
@@ -38,12 +38,10 @@ def path(tmp_path):
 @pytest.mark.parametrize(
     ("plan", "cause"),
     [
-        (None, "requires differential privacy"),
         (Terms((SMALL,), DELTA, guaranteed=False), "seeded or turned off"),
         (Terms((Gaussian(0.0),), DELTA), "seeded or turned off"),
         (Terms((SMALL,), 1e-3), "delta of 0.001"),
         (Terms((SMALL,), DELTA, unit="client"), "each asset"),
-        (Terms((SMALL,), DELTA, colluders=1), "colluders = 1"),
         (Terms((Gaussian(1.0),), DELTA), "above its cap of 3"),
         (Terms((Gaussian(float("nan")),), DELTA), "cannot account"),
         (Terms((Gaussian(1.0, steps=-5), SMALL), DELTA), "cannot account"),
@@ -51,13 +49,12 @@ def path(tmp_path):
 )
 def test_a_weaker_plan_is_refused(plan, cause):
     with pytest.raises(InputError, match=cause):
-        Ledger(None, Policy(3, colluders=2)).admit(plan)
+        Ledger(None, Policy(3)).admit(plan)
 
 
 def test_a_stronger_plan_is_admitted_and_costs_nothing_until_charged():
-    ledger = Ledger(None, Policy(3, colluders=2))
-    ledger.admit(Terms((SMALL,), 1e-7, colluders=3))
-    ledger.admit(Terms((SMALL,), DELTA, colluders=None))
+    ledger = Ledger(None, Policy(3))
+    ledger.admit(Terms((SMALL,), 1e-7))
     assert ledger.epsilon() == 0
 
 
@@ -143,14 +140,14 @@ def test_a_retry_is_charged_once_and_a_resumed_run_pays_only_the_rest(path):
     spend(ledger, b"run", plan, rounds=6)
     with pytest.raises(InputError, match="cap"):
         ledger.admit(plan)
-    ledger.admit(plan, b"run")
-    spend(ledger, b"run", plan)
+    ledger.reserve("resumed", plan, b"run")
+    spend(ledger, b"run", plan, reservation="resumed")
     assert [entry.round for entry in ledger.entries()] == list(range(10))
     with pytest.raises(RunError, match="already charged"):
         ledger.charge(b"run", 3, SMALL)
 
 
-def test_two_runs_at_once_share_one_cap(path):
+def test_charges_without_a_reservation_share_one_cap(path):
     first, second, plan = Ledger(path, Policy(3)), Ledger(path, Policy(3)), terms(2.5)
     first.admit(plan)
     second.admit(plan)

@@ -1,4 +1,4 @@
-"""`securefed keygen`, `serve`, `join` and `status`."""
+"""`securefed keygen`, `serve`, `join`, `status` and `ledger`."""
 
 import logging
 import os
@@ -99,6 +99,30 @@ def status(
     from securefed.deployment.status import status
 
     for line in status(path):
+        typer.echo(line)
+
+
+def ledger(
+    site: Annotated[Path, typer.Argument(help="The site's folder from keygen, or its site file.")],
+    release: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Free what an abandoned run has not spent. That run cannot go on."),
+    ] = None,
+    create: Annotated[
+        bool, typer.Option("--create", help="Make the ledger of a site that has never had one.")
+    ] = False,
+) -> None:
+    """Show what a site has spent and reserved, or release an abandoned run's budget."""
+    from securefed.deployment.keys import create_ledger
+    from securefed.deployment.site import Site
+    from securefed.deployment.spending import describe_ledger
+
+    settings, home = Site.locate(site)
+    if create:
+        create_ledger(settings, home)
+    if release is not None:
+        settings.open_ledger(home).release(release)
+    for line in describe_ledger(settings, home):
         typer.echo(line)
 
 

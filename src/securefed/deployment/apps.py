@@ -16,6 +16,7 @@ from securefed.deployment.conductor import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.keys import load_key
 from securefed.deployment.site import Site, within
 from securefed.errors import InputError
+from securefed.protocol.client import LostFolder
 
 
 def server_app() -> ServerApp:
@@ -61,7 +62,10 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
     start = _path(config, "start") if "start" in config else None
     with open_site(agreement, site, home, folder, start=start, say=_say) as participant:
         reply = participant.handle(request)
-        if participant.client.error:
+        participant.client.close(keep_reservation=True)  # it is back for the next message
+        if isinstance(participant.client.error, LostFolder):
+            participant.journal.report(lambda: f"Stopped: {participant.explain_lost_folder()}")
+        elif participant.client.error:
             participant.journal.report(lambda: f"Stopped: {participant.client.error}")
         elif participant.client.done:
             participant.keep_results()

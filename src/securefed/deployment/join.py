@@ -11,6 +11,7 @@ from securefed.deployment.participant import Participant, open_site
 from securefed.deployment.site import Site, split_address
 from securefed.errors import InputError, RunError
 from securefed.experiments.result import Result
+from securefed.protocol.client import LostFolder
 from securefed.protocol.refusals import Ended, PlanMismatch, Refusal
 from securefed.rul.resolve import warnings_of
 from securefed.transport.flower.supernode import Connection, Disconnected, Released
@@ -54,6 +55,8 @@ def _take_part(participant: Participant, address: str, coordinator: PublicIdenti
             raise InputError(str(error))
         if isinstance(error, Ended):
             raise RunError(f"{error}; this site has left the run for good")
+        if isinstance(error, LostFolder):
+            raise RunError(participant.explain_lost_folder())
         if error and not isinstance(error, Refusal):
             raise error
         if error and not trouble:

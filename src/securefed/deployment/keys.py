@@ -7,12 +7,13 @@ import tomli_w
 
 from securefed.crypto.identity import Identity
 from securefed.deployment.site import KEY_FILE, SITE_FILE, Site, split_address, within
+from securefed.dp.ledger import Ledger
 from securefed.errors import InputError
 from securefed.files import write_atomically
 
 _POLICY_HELP = """
 # epsilon caps all of this site's runs together, and cannot change once the ledger has a charge.
-# allow may list "no-dp", "plain" and "exposure". A plan that needs one that is not listed is refused.
+# allow may list "no-dp", "plain", "exposure" and "no-colluders". A plan that needs another is refused.
 [policy]
 """
 
@@ -41,6 +42,15 @@ def site_key(folder: Path, **settings: object) -> tuple[Site, Identity]:
     return site, _own_key(within(folder, site.key))
 
 
+def create_ledger(site: Site, home: Path) -> Ledger:
+    """Make the ledger of a site that has never had one."""
+    path = within(home, site.ledger)
+    if not site.lacks_first_ledger(home):
+        raise InputError(f"this site has or had a ledger at {path}, and a new one would forget what it spent")
+    path.unlink(missing_ok=True)  # it is empty
+    return Ledger(path, site.policy.of_ledger())
+
+
 def _own_key(path: Path) -> Identity:
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,7 +69,8 @@ def _write_site(folder: Path, site: Site) -> None:
             tables["data"][role] = os.path.relpath(path.resolve(), folder.resolve())
     policy = tables.pop("policy")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Only here is a ledger made, so that one that goes missing is never silently started anew.
-    within(folder, site.ledger).touch(mode=0o600)
+    # A ledger that has outlived its site file is kept, and one that is lost is not started anew.
+    is_new = site.lacks_first_ledger(folder)
+    tables["ledger_id"] = (create_ledger(site, folder) if is_new else site.open_ledger(folder)).id
     text = tomli_w.dumps(tables) + _POLICY_HELP + tomli_w.dumps(policy)
     write_atomically(folder / SITE_FILE, text.encode())

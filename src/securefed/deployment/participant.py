@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from securefed.deployment.agreement import Agreement
 from securefed.deployment.journal import STATUS, Journal, Say, Status, open_run
 from securefed.deployment.keys import load_key
 from securefed.deployment.local import build_learner, hash_of, read_fleet
-from securefed.deployment.site import WITNESS_FILE, Site, within
+from securefed.deployment.site import Site, within
 from securefed.deployment.start import SHARED_MODEL, read_start, shared_model
 from securefed.dp.accounting import epsilon, merged
 from securefed.dp.ledger import Ledger
@@ -19,8 +19,10 @@ from securefed.errors import InputError
 from securefed.experiments.folder import write_json, write_result
 from securefed.experiments.result import Result, privacy_spent, score
 from securefed.files import client_folder, write_atomically
-from securefed.learning.budget import check_fleet, ledger_terms
+from securefed.learning.budget import check_fleet
+from securefed.learning.policy import IN_SITE_FILE, check_policy
 from securefed.learning.trainee import Trainee
+from securefed.protocol.account import admit
 from securefed.protocol.client import Client
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import model_of
@@ -49,6 +51,8 @@ class Participant:
         return reply
 
     def describe(self) -> str:
+        if ended := self.client.ended:
+            return f"This site has left the run for good: {ended}."
         if self.client.run is None:
             return "Waiting for all sites to join."
         if self.client.done:
@@ -56,6 +60,20 @@ class Participant:
         if self.learner.describe() is None:
             return f"Confirming the last sum, {self._budget()}."
         return f"Round {self.client.round + 1} ({self.learner.progress():.0%} trained), {self._budget()}."
+
+    def explain_lost_folder(self) -> str:
+        """What to do when the coordinator's run has begun without this folder."""
+        outcome = "the run cannot go on"
+        if self.plan.aggregation.dropouts:
+            outcome = "this site stays a dropout for the rest of the run"
+        text = (
+            f"this site has joined the coordinator's run, but {self.journal.folder} has no record of it. "
+            f"If that run's folder is elsewhere, give it with --out. If it is lost, {outcome}. "
+            "For a new run, every party gives the plan a new name or chooses a new --out"
+        )
+        if self.plan.privacy:
+            text += ", and `securefed ledger` shows and releases the budget that the lost run holds"
+        return text
 
     def keep_results(self) -> Result:
         """Write the model, metrics, ledger and report. After a kill in the middle, all are written again."""
@@ -91,7 +109,7 @@ class Participant:
             return "no differential privacy"
         return (
             f"epsilon {epsilon(self.client.charges, privacy.delta):.3g} of {privacy.epsilon:g} spent; "
-            f"the ledger counts {self.ledger.epsilon():.3g} against its cap of {self.ledger.policy.cap:g}"
+            f"the ledger counts {self.ledger.counted():.3g} against its cap of {self.ledger.policy.cap:g}"
         )
 
     def _notes(self) -> Iterator[str]:
@@ -101,8 +119,10 @@ class Participant:
             built_on = ", and not the model that it started from" if self.plan.start else ""
             yield (
                 f"The epsilon of this run covers this run alone{built_on}. "
-                f"All of this site's private runs together come to at most {self.ledger.epsilon():.3g}."
+                f"All of this site's private runs together come to at most {self.ledger.counted():.3g}."
             )
+        if self.plan.privacy and self.ledger.runs_without_dp():
+            yield "This site has also taken part without differential privacy, which no epsilon covers."
 
     def _ledger_extract(self) -> dict[str, object]:
         entries = [entry for entry in self.ledger.entries() if entry.run == self.client.run]
@@ -113,12 +133,13 @@ class Participant:
             "charged_rounds": len(entries),
             "charges": [asdict(event) for event in merged(entry.event for entry in entries)],
             "policy": asdict(self.ledger.policy),
-            "counted_against_the_cap": self.ledger.epsilon(),
+            "counted_against_the_cap": self.ledger.counted(),
+            "runs_without_dp": [run.hex() for run in self.ledger.runs_without_dp()],
         }
 
 
-def check_site(agreement: Agreement, site: Site, home: Path) -> Identity:
-    """The site's identity, if the plan lists it and is no weaker than the site's policy."""
+def _listed_identity(agreement: Agreement, site: Site, home: Path) -> Identity:
+    """The site's identity, if the plan lists it."""
     identity, listed = load_key(within(home, site.key)), agreement.roster.get(site.name)
     if listed is None:
         raise InputError(f"the plan has no client named {site.name!r}")
@@ -127,7 +148,6 @@ def check_site(agreement: Agreement, site: Site, home: Path) -> Identity:
             f"the plan gives {site.name!r} the key {listed.fingerprint}, "
             f"but this site's is {identity.public.fingerprint}"
         )
-    site.policy.check(agreement.plan)
     return identity
 
 
@@ -136,34 +156,32 @@ def open_site(
     agreement: Agreement, site: Site, home: Path, folder: Path, *, start: Path | None = None, say: Say
 ) -> Iterator[Participant]:
     """Every check that may depend on the site's data comes here, before anything is sent."""
-    plan, identity = agreement.plan, check_site(agreement, site, home)
+    plan, identity = agreement.plan, _listed_identity(agreement, site, home)
     for kept in (site.ledger, site.key):
         if within(home, kept).resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{kept} outlives every run, so it cannot lie in the run folder {folder}")
+    ledger, own = site.open_ledger(home), client_folder(folder, site.name)
+    terms = check_policy(plan, site.policy.allow, ledger, remedy=IN_SITE_FILE)
+    if not (folder / STATUS).exists():  # so that a refused plan leaves no folder
+        admit(ledger, terms, own)
     with ExitStack() as stack:
-        ledger = stack.enter_context(closing(site.open_ledger(home)))
-        terms = ledger_terms(plan.privacy, plan.training, plan.aggregation)
-        if terms and not (folder / STATUS).exists():  # so that a refused plan leaves no folder
-            ledger.admit(terms)
         weights, fleet = read_start(plan, start), read_fleet(plan, site, home)
         check_fleet(plan.privacy, site.name, len(fleet.train))
         learner = build_learner(plan, site, fleet, weights)
         fresh = Status(site=site.name, fingerprint=agreement.fingerprint)
         journal = stack.enter_context(open_run(folder, plan, fresh, say))
-        own, witness = client_folder(folder, site.name), within(home, site.ledger).with_name(WITNESS_FILE)
         client = stack.enter_context(
             Client(
                 agreement.charter,
                 identity,
                 learner,
                 folder=own,
-                ledger=ledger if terms else None,
-                witness=witness,
+                ledger=ledger,
+                terms=terms,
+                witness=site.witness(home),
             )
         )
         if not client.done:
-            if terms:
-                ledger.admit(terms, client.run)
             inputs = hash_of(fleet)
             if client.run and journal.status.inputs != inputs:
                 raise InputError("the training data has changed since this run began: put the old data back")

@@ -7,18 +7,18 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from securefed.deployment.journal import STATUS
 from securefed.dp.ledger import Ledger, Unit
 from securefed.dp.ledger import Policy as Budget
+from securefed.dp.ledger_file import id_file
 from securefed.errors import InputError
+from securefed.learning.policy import Allowance
 from securefed.learning.settings import Table
-from securefed.rul.plan import Plan
 
 DEFAULT_ADDRESS = "127.0.0.1:9443"
 DEFAULT_CAP = 8.0
 KEY_FILE, LEDGER_FILE, SITE_FILE = "identity.pem", "ledger.sqlite", "site.toml"
 WITNESS_FILE = "sent.sqlite"  # beside the ledger
-
-Allowance = Literal["no-dp", "plain", "exposure"]
 
 
 class Source(Table):
@@ -45,37 +45,25 @@ class Policy(Table):
     colluders: int = Field(default=1, ge=0)
     allow: tuple[Allowance, ...] = ()
 
-    def check(self, plan: Plan) -> None:
-        """Refuse what the ledger does not judge. It looks after epsilon, delta and the unit."""
-        rules = plan.aggregation
-        risks: dict[Allowance, tuple[bool, str]] = {
-            "plain": (rules.scheme == "plain", "shows this site's updates to the coordinator"),
-            "no-dp": (plan.privacy is None, "has no differential privacy"),
-            "exposure": (
-                plan.privacy is None and (rules.dropouts > 0 or rules.cohorts > 1),
-                "lets sums with and without this site be compared",
-            ),
-        }
-        for word, (is_taken, risk) in risks.items():
-            if is_taken and word not in self.allow:
-                raise InputError(
-                    f'the plan {risk}: to accept that, add "{word}" to policy.allow in the site file'
-                )
-        if rules.scheme != "plain" and rules.colluders < self.colluders:
-            raise InputError(
-                f"the plan has colluders = {rules.colluders}, and this site requires {self.colluders}"
-            )
+    def of_ledger(self) -> Budget:
+        return Budget(self.epsilon, self.delta, self.unit, self.colluders)
 
 
 class Site(Table):
     format: Literal[1] = 1
-    name: str = Field(min_length=1, max_length=60)
+    name: str = Field(default="", min_length=1, max_length=60)  # by default the folder's
     coordinator: str = DEFAULT_ADDRESS
     key: str = KEY_FILE
     ledger: str = LEDGER_FILE
+    ledger_id: str | None = None
     device: str = "cpu"
     data: Source = Source()
     policy: Policy = Policy()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        site = super().read(path)
+        return site if site.name else cls.parse(site.model_dump() | {"name": path.parent.resolve().name})
 
     @classmethod
     def locate(cls, path: Path) -> tuple[Self, Path]:
@@ -84,12 +72,24 @@ class Site(Table):
         return cls.read(path), path.parent
 
     def open_ledger(self, home: Path) -> Ledger:
-        path, policy = within(home, self.ledger), self.policy
-        if not path.is_file():
+        """It never makes one, so a ledger that is lost is not started anew."""
+        path = within(home, self.ledger)
+        if self.lacks_first_ledger(home):
             raise InputError(
-                f"{path} is missing, and with it the record of this site's spent privacy: restore it"
+                f"{path} is {'empty' if path.exists() else 'missing'}: put this site's ledger back, or, "
+                f"if it has never taken part in a run, make one with `securefed ledger {home} --create`"
             )
-        return Ledger(path, Budget(policy.epsilon, policy.delta, policy.unit, policy.colluders))
+        return Ledger(path, self.policy.of_ledger(), create=False, expected_id=self.ledger_id)
+
+    def witness(self, home: Path) -> Path:
+        return within(home, self.ledger).with_name(WITNESS_FILE)
+
+    def lacks_first_ledger(self, home: Path) -> bool:
+        """Whether the site has no ledger, and nothing shows that it has had one."""
+        path = within(home, self.ledger)
+        traces = (id_file(path), self.witness(home), *home.glob(f"runs/*/{STATUS}"))
+        has_ledger = path.exists() and path.stat().st_size > 0
+        return not (has_ledger or self.ledger_id or any(trace.exists() for trace in traces))
 
 
 def within(home: Path, path: str) -> Path:

@@ -1,11 +1,12 @@
-"""A site's privacy policy, and the durable record of all that the site has released."""
+"""A site's cap on privacy loss, and the durable record of all that the site has reserved and released."""
 
-import json
 import math
-import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -13,20 +14,32 @@ import numpy as np
 
 from securefed.dp import accounting
 from securefed.dp.events import Gaussian
+from securefed.dp.ledger_file import LedgerFile, Record
 from securefed.errors import InputError, RunError
 
-FORMAT = 1
 Unit = Literal["asset", "client"]
 Events = tuple[Gaussian, ...]
+
+
+class OverBudget(InputError):
+    """The run does not fit what is left of the cap. Nothing was reserved for it."""
 
 
 class AlreadyCharged(RunError):
     """The round was paid for with another release, which may have left."""
 
 
+class BudgetReleased(RunError):
+    """The run's reservation was released, so it can spend no more."""
+
+
 @dataclass(frozen=True)
 class Policy:
-    """All of a site's runs together stay within (`cap`, `delta`), against at least `colluders` clients."""
+    """All of a site's private runs together stay within epsilon `cap` at `delta`.
+
+    `unit` is what a run's epsilon must protect. `colluders` is the least number of clients, working with the
+    coordinator, that a run must withstand.
+    """
 
     cap: float
     delta: float = 1e-5
@@ -44,130 +57,231 @@ class Policy:
 
 @dataclass(frozen=True)
 class Terms:
-    """All that a plan will release. `colluders` is None if each client adds the full noise itself."""
+    """All that a run will release. Unless `private`, it has no differential privacy and no events."""
 
     events: Events
     delta: float
     unit: Unit = "asset"
-    colluders: int | None = None
     guaranteed: bool = True
+    private: bool = True
+
+
+WITHOUT_DP = Terms((), 0.0, private=False)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The charge for one upload, by the run's id and the round."""
+
     run: bytes
     round: int
     event: Gaussian
 
 
-class Ledger:
-    """A Renyi privacy filter (Feldman and Zrnic, 2021) over an SQLite file, or in memory without a path.
+@dataclass(frozen=True)
+class Reservation:
+    """The budget held for a run that has not ended. Pass `id` to `Ledger.release`.
 
-    The filter is looser than the accounting of one fixed plan. So if the site's first plan fits the cap
-    only by the latter, it becomes the sole plan: all releases, of whichever run, must stay within it.
+    `events` are all that the run may release. `folder` is where its client keeps its state, if anywhere,
+    and `since` is when it joined.
     """
 
-    def __init__(self, path: Path | str | None, policy: Policy) -> None:
+    id: str
+    events: Events
+    folder: Path | None
+    since: datetime
+
+
+class Ledger:
+    """The record of what all of a site's runs have reserved and spent. Threads and processes may share it.
+
+    `path` is its SQLite file, or None for a ledger in memory. With `create`, a path that never held a ledger
+    gets a new one. A ledger that is missing, damaged or replaced, or whose `id` is not `expected_id`, is
+    refused with `InputError`.
+
+    It is a Renyi privacy filter (Feldman and Zrnic, 2021), which is looser than the accounting of one fixed
+    plan. So if the site's first plan fits the cap only by the latter, it becomes the sole plan: all releases,
+    of whichever run, must stay within it. Reservations only make the filter refuse sooner.
+    """
+
+    def __init__(
+        self, path: Path | str | None, policy: Policy, *, create: bool = True, expected_id: str | None = None
+    ) -> None:
         if not isinstance(policy, Policy):
             raise InputError(f"a ledger takes a policy, such as Policy(cap=8), not {policy!r}")
-        self.policy = policy
-        self._path = path = None if path is None else Path(path)
-        self._charged: dict[bytes, Events] = {}
-        self._rows_read = 0
-        try:
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch(mode=0o600)
-            self._db = sqlite3.connect(path or ":memory:", 30, isolation_level=None, check_same_thread=False)
-            self._db.execute("PRAGMA synchronous = EXTRA")
-        except (OSError, sqlite3.Error) as error:
-            raise InputError(f"{path}: cannot open the privacy ledger: {error}") from None
+        self._file = LedgerFile(None if path is None else Path(path), create=create, expected_id=expected_id)
+        self.policy, self.path, self.id = policy, self._file.path, self._file.id
+        self._lock = threading.Lock()
+
+        # What the records come to. Only `_apply` changes these.
+        self._limits: tuple[float, float, str] | None = None  # the stored cap, delta and unit
+        self.order = math.nan
+        self._sole_plan: Events = ()
+        self._charges: dict[tuple[bytes, int], tuple[Gaussian, bytes]] = {}  # with the upload
+        self._paid: dict[bytes, Events] = {}
+        self._reserved: dict[str, Reservation] = {}
+        self._run_of: dict[str, bytes] = {}  # by reservation
+        self._released: set[str] = set()
+        self._without_dp: list[bytes] = []
         with self._transaction(InputError):
-            self.order = self._open()
+            self._set_policy()
+
+    def epsilon(self) -> float:
+        """The site's privacy loss at the policy's delta: `counted()`, or infinity after a run without DP."""
+        return math.inf if self.runs_without_dp() else self.counted()
+
+    def counted(self) -> float:
+        """How much of the cap the private runs have spent, recomputed from the entries."""
+        with self._transaction():
+            paid = accounting.merged(chain(*self._paid.values()))
+            return accounting.epsilon(paid, self.policy.delta) if self._sole_plan else self._filtered(paid)
+
+    def entries(self) -> tuple[Entry, ...]:
+        """Every charge, oldest first."""
+        with self._transaction():
+            return tuple(Entry(*key, event) for key, (event, _) in self._charges.items())
+
+    def runs_without_dp(self) -> tuple[bytes, ...]:
+        """The ids of the runs to which the site has uploaded without differential privacy."""
+        with self._transaction():
+            return tuple(self._without_dp)
+
+    def reservations(self) -> tuple[Reservation, ...]:
+        """The runs that hold budget, oldest first."""
+        with self._transaction():
+            return tuple(self._reserved.values())
+
+    def release(self, id: str) -> None:
+        """Free what the reservation `id` has not spent. Its charges stay, and its run can make no more."""
+        with self._transaction():
+            if not isinstance(id, str) or (id not in self._reserved and id not in self._released):
+                held = ", ".join(self._reserved) or "none"
+                raise InputError(f"the ledger has no reservation with the id {id!r}; it has {held}")
+            if id in self._reserved:
+                self._file.add("release", id=id)
+
+    def close(self) -> None:
+        """Always safe, since no file stays open between calls."""
+
+    # The rest is what a client calls.
 
     def admit(self, terms: Terms | None, run: bytes | None = None) -> None:
-        """Refuse, before joining, a plan that the policy or the budget left does not allow.
+        """Refuse a new run that the policy or the budget left does not allow. It reserves nothing."""
+        if terms is None:
+            raise InputError("this site's policy requires differential privacy, and the plan has none")
+        events = self._check(terms)
+        with self._transaction(InputError):
+            if terms.private:
+                self._make_room(events, run)
 
-        To resume, name the `run`, so that what it has already paid is not asked for again.
+    def reserve(self, id: str, terms: Terms, run: bytes | None = None, folder: Path | None = None) -> None:
+        """Admit a private run and hold its whole budget under `id`. Doing it again changes nothing.
+
+        Name the `run` if it has begun, so that what it has already paid is not asked for again.
         """
         events = self._check(terms)
         with self._transaction(InputError):
-            others = [e for other, paid in self._paid().items() if other != run for e in paid]
-            if not self._charged:
-                cap, delta = self.policy.cap, self.policy.delta
-                is_sole = self._filtered(events) > cap >= accounting.epsilon(events, delta)
-                plan = json.dumps([astuple(event) for event in events if is_sole])
-                self._db.execute("UPDATE policy SET sole_plan = ?", [plan])
-            if excess := self._excess(accounting.merged([*others, *events])):
-                raise InputError(f"this plan {excess}")
+            self._refuse_released(id, run)
+            if id not in self._reserved:
+                self._make_room(events, run)
+                self._file.add(
+                    "reserve",
+                    id=id,
+                    run=run and run.hex(),
+                    events=[astuple(event) for event in events],
+                    folder=folder and str(folder.resolve()),
+                    since=datetime.now(UTC).isoformat(timespec="seconds"),
+                )
 
-    def charge(self, run: bytes, round: int, event: Gaussian, upload: bytes = b"") -> None:
+    def free(self, id: str, *, for_good: bool) -> None:
+        """Drop the reservation `id`, if it is held. Unless `for_good`, it may be made again."""
+        with self._transaction():
+            if id in self._reserved:
+                self._file.add("release" if for_good else "withdraw", id=id)
+
+    def charge(
+        self, run: bytes, round: int, event: Gaussian, upload: bytes = b"", reservation: str | None = None
+    ) -> None:
         """Record a release for good, before it leaves. Charging the same release again changes nothing.
 
-        `upload` tells its bytes from any others, as their digest or signature does.
+        `upload` tells its bytes from any others, as their digest or signature does. Without a
+        `reservation`, the charge must fit beside all that others have reserved.
         """
-        release = (*astuple(event), upload)
-        with self._transaction(RunError):
-            known = self._db.execute(
-                "SELECT * FROM entries WHERE run = ? AND round = ?", (run, round)
-            ).fetchone()
-            if known:
-                if known[2:] != release:
+        with self._transaction():
+            if known := self._charges.get((run, round)):
+                if known != (event, upload):
                     raise AlreadyCharged(f"round {round} was already charged as another release")
                 return
-            if excess := self._excess(accounting.merged([event, *self._all_paid()])):
+            self._refuse_released(reservation, run)
+            own = accounting.merged([event, *self._paid.get(run, ())])
+            if reservation in self._reserved and not _within(own, self._reserved[reservation].events):
+                raise RunError(f"round {round} would spend more than the run has reserved")
+            if excess := self._excess(own, run, self._sole_plan, reservation):
                 raise RunError(f"round {round} {excess}")
-            self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", (run, round, *release))
+            release = {"round": round, "event": astuple(event), "upload": upload.hex()}
+            self._file.add("charge", run=run.hex(), reservation=reservation, **release)
 
-    def entries(self) -> tuple[Entry, ...]:
-        with self._transaction(RunError):
-            rows = self._db.execute("SELECT * FROM entries ORDER BY rowid")
-            return tuple(Entry(run, round, Gaussian(*event)) for run, round, *event, _ in rows)
+    def record_without_dp(self, run: bytes) -> None:
+        """Record for good, before its first upload leaves, that a run has no differential privacy."""
+        with self._transaction():
+            if run not in self._without_dp:
+                self._file.add("no dp", run=run.hex())
 
-    def epsilon(self) -> float:
-        """How much of the cap is used, at the policy's delta, recomputed from the entries."""
-        with self._transaction(RunError):
-            events = self._all_paid()
-            return (
-                accounting.epsilon(events, self.policy.delta) if self._sole_plan() else self._filtered(events)
-            )
+    def uploads(self, run: bytes) -> set[bytes]:
+        """The `upload` of each of a run's charges."""
+        with self._transaction():
+            return {upload for (own, _), (_, upload) in self._charges.items() if own == run}
 
-    def close(self) -> None:
-        self._db.close()
+    @contextmanager
+    def _transaction(self, failure: type[Exception] = RunError) -> Iterator[None]:
+        with self._lock, self._file.transaction(failure) as records:
+            for record in records:
+                self._apply(record)
+            yield
 
-    def _open(self) -> float:
-        """Make or check the file, and return the order of its filter."""
+    def _apply(self, record: Record) -> None:
+        match record["kind"]:
+            case "policy":
+                self._limits, self.order, self._sole_plan = tuple(record["policy"]), record["order"], ()
+            case "sole plan":
+                self._sole_plan = _events(record)
+            case "reserve":
+                id, folder = record["id"], record["folder"] and Path(record["folder"])
+                since = datetime.fromisoformat(record["since"])
+                self._reserved[id] = Reservation(id, _events(record), folder, since)
+                if record["run"]:
+                    self._run_of[id] = bytes.fromhex(record["run"])
+            case "charge":
+                run, event = bytes.fromhex(record["run"]), Gaussian(*record["event"])
+                self._charges[run, record["round"]] = event, bytes.fromhex(record["upload"])
+                self._paid[run] = accounting.merged([*self._paid.get(run, ()), event])
+                if record["reservation"]:
+                    self._run_of[record["reservation"]] = run
+            case "withdraw":
+                del self._reserved[record["id"]]
+            case "release":
+                del self._reserved[record["id"]]
+                self._released.add(record["id"])
+            case "no dp":
+                self._without_dp.append(bytes.fromhex(record["run"]))
+
+    def _set_policy(self) -> None:
         cap, delta, unit, _ = astuple(self.policy)
-        version = self._db.execute("PRAGMA user_version").fetchone()[0]
-        if version == 0 and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
-            self._db.execute("CREATE TABLE policy (cap, delta, unit, renyi_order, sole_plan)")
-            self._db.execute(
-                "CREATE TABLE entries"
-                " (run, round, noise_multiplier, sampling_rate, steps, upload, UNIQUE (run, round))"
-            )
-            self._db.execute(f"PRAGMA user_version = {FORMAT}")
-        elif version != FORMAT:
-            raise InputError(f"{self._path} is not a privacy ledger of format {FORMAT}")
-
-        stored = self._db.execute("SELECT cap, delta, unit, renyi_order FROM policy").fetchone()
-        if stored and stored[:3] == (cap, delta, unit):
-            return float(stored[3])
-        if self._paid():
-            raise InputError(
-                f"{self._path} has been charged under cap {stored[0]:g}, delta {stored[1]:g} and "
-                f"unit {stored[2]}, which can no longer change"
-            )
+        if self._limits == (cap, delta, unit):
+            return
+        if self._limits and (self._paid or self._reserved):
+            stored = "cap {:g}, delta {:g} and unit {}".format(*self._limits)
+            if self._paid:
+                raise InputError(f"{self.path} has been charged under {stored}, which can no longer change")
+            raise InputError(f"{self.path} holds a reservation under {stored}: release it under those first")
         # This is the order at which the cap has room for the most full-batch releases.
-        order = max(accounting.ORDERS, key=lambda a: (cap - accounting.renyi_epsilon(0, a, delta)) / a)
-        self._db.execute("DELETE FROM policy")
-        self._db.execute("INSERT INTO policy VALUES (?, ?, ?, ?, '[]')", (cap, delta, unit, order))
-        return order
+        self.order = max(accounting.ORDERS, key=lambda a: (cap - accounting.renyi_epsilon(0, a, delta)) / a)
+        self._file.add("policy", policy=[float(cap), float(delta), unit], order=self.order)
 
-    def _check(self, terms: Terms | None) -> Events:
-        policy = self.policy
-        if terms is None:
-            raise InputError("this site's policy requires differential privacy, and the plan has none")
-        events = accounting.merged(terms.events)
+    def _check(self, terms: Terms) -> Events:
+        if not terms.private:
+            return ()
+        policy, events = self.policy, accounting.merged(terms.events)
         if not terms.guaranteed or any(event.noise_multiplier == 0 for event in events):
             raise InputError("the plan's noise is seeded or turned off, so it guarantees no privacy")
         if terms.unit != policy.unit:
@@ -176,55 +290,62 @@ class Ledger:
             )
         if terms.delta > policy.delta:
             raise InputError(f"the plan's delta of {terms.delta:g} is above this site's {policy.delta:g}")
-        if terms.colluders is not None and terms.colluders < policy.colluders:
-            raise InputError(
-                f"the plan has colluders = {terms.colluders}, and this site requires {policy.colluders}"
-            )
         return events
 
-    def _paid(self) -> dict[bytes, Events]:
-        """Each run's releases. Other processes may add entries, but none is ever changed or removed."""
-        rows = self._db.execute("SELECT rowid, * FROM entries WHERE rowid > ?", [self._rows_read])
-        for self._rows_read, run, _, *event, _ in rows:
-            self._charged[run] = accounting.merged([*self._charged.get(run, ()), Gaussian(*event)])
-        return self._charged
+    def _refuse_released(self, id: str | None, run: bytes | None) -> None:
+        if id in self._released or (run and any(self._run_of.get(gone) == run for gone in self._released)):
+            raise BudgetReleased("the budget of this run has been released, so it cannot go on")
 
-    def _all_paid(self) -> Events:
-        return accounting.merged(event for events in self._paid().values() for event in events)
+    def _make_room(self, events: Events, run: bytes | None) -> None:
+        """Refuse a plan that does not fit. While nothing is paid or held, it may become the sole plan."""
+        plan = self._sole_plan
+        if not self._paid and not self._reserved:
+            is_sole = (
+                self._filtered(events) > self.policy.cap >= accounting.epsilon(events, self.policy.delta)
+            )
+            plan = events if is_sole else ()
+        if excess := self._excess(events, run, plan):
+            raise OverBudget(f"this plan {excess}")
+        if plan != self._sole_plan:
+            self._file.add("sole plan", events=[astuple(event) for event in plan])
 
-    def _sole_plan(self) -> Events:
-        plan = json.loads(self._db.execute("SELECT sole_plan FROM policy").fetchone()[0])
-        return tuple(Gaussian(*event) for event in plan)
+    def _excess(self, own: Events, run: bytes | None, plan: Events, id: str | None = None) -> str | None:
+        """Why the site cannot afford `own` as all of one run's releases, or None if it can.
 
-    def _excess(self, events: Events) -> str | None:
-        """Why the site cannot afford these releases in all, or None if it can."""
+        Any other run counts with its whole reservation while it has one, and then with what it paid.
+        """
         cap, delta, unit, _ = astuple(self.policy)
-        # Until the first charge, another process may open the file under another policy.
-        if self._db.execute("SELECT cap, delta, unit FROM policy").fetchone() != (cap, delta, unit):
+        # While nothing is paid or held, another process may open the file under another policy.
+        if self._limits != (cap, delta, unit):
             return "cannot be paid for: the site's policy changed after this ledger was opened"
-        if plan := self._sole_plan():
+        held = {other: reservation.events for other, reservation in self._reserved.items() if other != id}
+        covered = {run, *(self._run_of.get(other) for other in held)}
+        paid = [events for other, events in self._paid.items() if other not in covered]
+        events = accounting.merged(chain(own, *held.values(), *paid))
+        advice = ""
+        if held:
+            advice = f", counting the reservations {', '.join(held)}: wait, or release an abandoned one"
+        if plan:
             if _within(events, plan):
                 return None
-            return f"would pass the site's cap of epsilon {cap:g}, all of which went to its first plan"
+            return (
+                f"would pass the site's cap of epsilon {cap:g}, all of which went to its first plan{advice}"
+            )
         cost = self._filtered(events)
         if cost <= cap:
             return None
-        if not self._charged:
+        if not self._paid and not held:
             cost = min(cost, accounting.epsilon(events, delta))
-        return f"would take the site to epsilon {np.ceil(cost * 1000) / 1000:g}, above its cap of {cap:g}"
+        cost = np.ceil(cost * 1000) / 1000
+        return f"would take the site to epsilon {cost:g}, above its cap of {cap:g}{advice}"
 
     def _filtered(self, events: Events) -> float:
         divergence = accounting.renyi(events, self.order)
         return accounting.renyi_epsilon(divergence, self.order, self.policy.delta) if events else 0.0
 
-    @contextmanager
-    def _transaction(self, failure: type[Exception]) -> Iterator[None]:
-        try:
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE")
-                yield
-        except sqlite3.Error as error:
-            raise failure(f"{self._path}: cannot use the privacy ledger: {error}") from None
+
+def _events(record: Record) -> Events:
+    return tuple(Gaussian(*event) for event in record["events"])
 
 
 def _within(events: Events, plan: Events) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from securefed.dp.accounting import calibrate, whole_budget
 from securefed.dp.events import Gaussian
-from securefed.dp.ledger import Ledger, Policy, Terms
+from securefed.dp.ledger import WITHOUT_DP, Ledger, Policy, Terms
 from securefed.dp.noise import Noise
 from securefed.dp.sampling import AssetRandomness
 from securefed.errors import InputError
@@ -55,22 +55,20 @@ def round_charge(privacy: Privacy, rounds: int, cohorts: int) -> Gaussian:
     return Gaussian(0.0 if privacy.zero_noise else multiplier, privacy.sampling_rate, privacy.local_steps)
 
 
-def ledger_terms(privacy: Privacy | None, fitting: Fitting, rules: Rules) -> Terms | None:
+def ledger_terms(privacy: Privacy | None, fitting: Fitting, rules: Rules) -> Terms:
     """What a site's ledger is asked to admit. Full-batch learners may split their budget as they like."""
     if privacy is None:
-        return None
+        return WITHOUT_DP
     event = whole_budget(privacy.epsilon, privacy.delta)
     if privacy.sampling_rate < 1:
         charge = round_charge(privacy, fitting.rounds, rules.cohorts)
         event = replace(charge, steps=charge.steps * math.ceil(fitting.rounds / rules.cohorts))
-    shared_noise = privacy.trust == "distributed" and rules.scheme != "plain"
-    colluders = rules.colluders if shared_noise else None
-    return Terms((event,), privacy.delta, privacy.unit, colluders, privacy.guaranteed)
+    return Terms((event,), privacy.delta, privacy.unit, privacy.guaranteed)
 
 
 def fresh_ledger(privacy: Privacy, fitting: Fitting, rules: Rules) -> Ledger:
     """For a simulated client: a ledger in memory, which holds the run to its own epsilon."""
-    ledger = Ledger(None, Policy(privacy.epsilon, privacy.delta, privacy.unit, colluders=0))
+    ledger = Ledger(None, Policy(privacy.epsilon, privacy.delta, privacy.unit))
     ledger.admit(ledger_terms(privacy, fitting, rules))
     return ledger
 

@@ -1,6 +1,7 @@
 """One company's side of the protocol: a state machine from requests to replies."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -10,15 +11,16 @@ import msgpack
 from securefed.crypto.identity import Identity
 from securefed.crypto.ring import Buffer
 from securefed.dp.events import Gaussian
-from securefed.dp.ledger import AlreadyCharged, Ledger
+from securefed.dp.ledger import Ledger, OverBudget, Terms
 from securefed.dp.noise import Noise
 from securefed.errors import InputError, RunError
 from securefed.protocol import messages, recovery, refusals
+from securefed.protocol.account import Account
 from securefed.protocol.charter import MAX_CHARTER_BYTES, Charter
 from securefed.protocol.keysum import Keyring
 from securefed.protocol.learner import Learner, Query
 from securefed.protocol.messages import KINDS, NOTHING, SETUP, STATEMENT_BYTES, Fields, Kind, Request
-from securefed.protocol.refusals import Ended, Malformed, PlanMismatch, Refusal, Replay, SecondUpload
+from securefed.protocol.refusals import Ended, Malformed, PlanMismatch, Refusal, Replay
 from securefed.protocol.release import Declaration
 from securefed.protocol.replica import Replica
 from securefed.protocol.session import Memory, Session
@@ -26,13 +28,22 @@ from securefed.protocol.store import CLIENT_FILE, Store
 from securefed.protocol.witness import Witness
 
 
+class LostFolder(Replay):
+    """The coordinator is in the middle of a run with this member, of which the client has no record."""
+
+
 class Client:
     """Answers the coordinator's requests as far as the charter allows, and obeys nothing else.
 
     With a `folder`, a client that is built again with a new learner goes on where it was killed. With
-    `durable=False` the folder gets only the record of what was sent, on `close`. With a `ledger`, every
-    upload is charged to it, and one without a charge is refused. A `witness` is a file outside the
-    folder that makes restoring the folder from a backup harmless. `on_round` is called after each total.
+    `durable=False` the folder gets only the record of what was sent, on `close`. A `witness` is a file
+    outside the folder that makes restoring the folder from a backup harmless. `on_round` is called after
+    each total, inside `handle`.
+
+    A `ledger` admits the run's `terms`, holds their budget from the client's hello to the end of the run, and
+    is charged for every upload.
+
+    Any thread may call any method. `handle` and `close` take turns, and the properties never wait.
     """
 
     def __init__(
@@ -44,6 +55,7 @@ class Client:
         folder: Path | None,
         durable: bool = True,
         ledger: Ledger | None = None,
+        terms: Terms | None = None,
         witness: Path | None = None,
         noise: Noise | None = None,
         on_round: Callable[[int, Query], None] | None = None,
@@ -52,7 +64,8 @@ class Client:
             raise InputError(f"the identity {identity.public.fingerprint} is not in the roster")
         self.charter, self.name = charter, charter.names[place]
         self.error: Exception | None = None  # why the last request was answered with a stop
-        self._identity, self._ledger, self._lock = identity, ledger, threading.Lock()
+        self._identity, self._lock = identity, threading.RLock()
+        self._handling = self._closed = False
         self._witness = witness and Witness(witness, folder)
         self._store = store = Store(folder and folder / CLIENT_FILE, charter, durable=durable)
         self._memory = Memory(**_unpack(saved)) if (saved := store.get("memory")) else Memory(place)
@@ -70,12 +83,12 @@ class Client:
         }
         self._unsound = False
         self.charges = [event for header in store.headers("upload") if (event := _charge(header))]
-        self._check_charge()
-        # The last upload may have been stored and not yet charged.
-        owed = 0 if self.done else len(self.charges) - 1
-        if ledger and owed > 0 and sum(entry.run == self.run for entry in ledger.entries()) < owed:
-            self.close()
-            raise InputError("the ledger lacks this run's earlier charges: use the one that it began with")
+        self._account = ledger and Account(ledger, terms, self._memory, folder)
+        try:
+            self._resume()
+        except BaseException:
+            store.close()
+            raise
 
     @property
     def run(self) -> bytes | None:
@@ -93,6 +106,15 @@ class Client:
         return self._memory.finished
 
     @property
+    def ended(self) -> Ended | None:
+        """Why the client has left the run for good without finishing it, if it has."""
+        if not self._memory.ended:
+            return None
+        name, text = self._memory.ended
+        refusal: Ended = getattr(refusals, name)(text)
+        return refusal
+
+    @property
     def forced(self) -> int:
         """How many values of private sums this object has forced into range. It never leaves the site."""
         return self._replica.forced
@@ -103,19 +125,35 @@ class Client:
         It is not raised, because transports pass the text of exceptions on to the server.
         """
         with self._lock:
+            self._refuse_reentry()
+            self._handling = True
             try:
                 reply, self.error = self._guarded(request), None
                 return reply
             except Exception as error:
                 self.error = error
-                charter = self.charter.document if isinstance(error, PlanMismatch) else b""
-                signed = messages.sign_reply(
-                    self._identity, "stop", SETUP, NOTHING, NOTHING, NOTHING, {}, charter
-                )
-                return b"".join([*signed, charter])
+                _drop_locals(error)
+                return self._stop(error, request)
+            finally:
+                self._handling = False
 
-    def close(self) -> None:
-        self._store.close()
+    def close(self, *, keep_reservation: bool = False) -> None:
+        """Let go of the folder. A client that cannot be built again from one ends its run.
+
+        If the run has not begun, its budget is free for others meanwhile, unless `keep_reservation`.
+        """
+        with self._lock:
+            self._refuse_reentry()
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                self._erase_keys()
+                resumable = self._store.durable
+                if self._account and not (resumable and (self.run or keep_reservation)):
+                    self._account.free(for_good=not resumable)
+            finally:
+                self._store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -123,10 +161,51 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _refuse_reentry(self) -> None:
+        if self._handling:
+            raise RunError("a client cannot handle a request or be closed from inside its own on_round")
+
+    def _resume(self) -> None:
+        """Settle with the ledger for what the folder holds, which may be a run that is over."""
+        account, pinned = self._account, self._store.get("ledger")
+        if self.done or self._memory.ended:
+            self._wind_up()
+            return
+        if pinned and not account:
+            raise InputError("this folder's run is charged to a ledger: pass that ledger again")
+        if not account:
+            return
+        if pinned not in (None, account.ledger.id.encode()):
+            raise InputError("the ledger lacks this run's earlier charges: use the one that it began with")
+        self._check_charge()
+        if self.run is None and "hello" not in self._replies:
+            account.admit()
+            return
+        account.check_history(self._store.headers("upload"))
+        try:
+            self._reserve()
+            self._store.commit()
+        except Ended as refusal:
+            self._end(refusal)
+
+    def _reserve(self) -> None:
+        if self._account:
+            self._account.reserve()
+            if self._store.get("ledger") is None:
+                self._store.put("ledger", self._account.ledger.id.encode())
+
+    def _stop(self, error: Exception, request: bytes) -> bytes:
+        """It says only what the coordinator can mend or should stop waiting for, and nothing secret."""
+        charter = self.charter.document if isinstance(error, PlanMismatch) else b""
+        run = messages.read_frame(request).fields["run"] if isinstance(error, LostFolder) else NOTHING
+        signed = messages.sign_reply(self._identity, "stop", SETUP, run, NOTHING, NOTHING, {}, charter)
+        return b"".join([*signed, charter])
+
     def _guarded(self, request: bytes) -> bytes:
-        if self._memory.ended:
-            name, text = self._memory.ended
-            raise getattr(refusals, name)(text)
+        if self._closed:
+            raise RunError("this client is closed")
+        if refusal := self.ended:
+            raise refusal
         if self._unsound:
             raise RunError("this client failed in the middle of a step; restart it from its folder")
         self._unsound = True
@@ -135,18 +214,41 @@ class Client:
             if self._witness:
                 sent = messages.read_statement(reply[:STATEMENT_BYTES], self.charter)
                 self._witness.note(self._memory.nonce, sent.round, sent.kind, messages.sha256(sent.raw))
-        except Refusal as refusal:
-            if isinstance(refusal, Ended):
-                self._memory.ended = type(refusal).__name__, str(refusal)
-                self._replica.changed = False
+        except Ended as refusal:
+            self._end(refusal)
+            raise
+        except (Refusal, OverBudget):
             self._commit()
             self._unsound = False
             raise
         except BaseException:
             self._store.rollback()
+            if not self._store.durable:  # there is nothing to restart from
+                self._wind_up()
             raise
         self._unsound = False
         return reply
+
+    def _end(self, refusal: Ended) -> None:
+        self._memory.ended = type(refusal).__name__, str(refusal)
+        self._replica.changed = False
+        self._wind_up()
+
+    def _wind_up(self) -> None:
+        """Erase the run's keys, and free its budget. After a crash in here, the next start does it again."""
+        if self._memory.exchange_key:
+            self._erase_keys()
+            if self._memory.ended:
+                self._forget_replies()
+            self._commit()
+        self._store.drop_history()
+        if self._account:
+            self._account.free(for_good=True)
+
+    def _erase_keys(self) -> None:
+        self._session.erase_keys()
+        if self._replica.keyring:
+            self._replica.keyring = Keyring(b"", b"")
 
     def _answer(self, message: bytes) -> bytes:
         memory, session, replica = self._memory, self._session, self._replica
@@ -160,7 +262,7 @@ class Client:
         if sum(request.totals) != len(frame.payload):
             raise Malformed("a request is cut short, or longer than it says")
         if self.run is None:
-            self._join(request.hellos)
+            self._join(request)
         if request.run != memory.run:
             raise Replay("a request belongs to another run")
         # After a crash an upload may be unpaid. Even if it never leaves, the learner has taken its step.
@@ -203,13 +305,21 @@ class Client:
             raise PlanMismatch(f"the coordinator's plan differs: {self.charter.difference(bytes(charter))}")
         if self.run is not None:
             raise Replay("invited to a new run, but this client has joined one; a new run needs a new folder")
+        # Peers may spend as soon as they have this reply, so the budget is held from here.
+        self._reserve()
         return self._replies.get("hello") or self._send("hello", self._session.exchange_key.public)
 
-    def _join(self, hellos: bytes) -> None:
+    def _join(self, request: Request) -> None:
         if "hello" not in self._replies:
-            raise Replay("a request belongs to a run that this client has not joined")
-        self._session.join(hellos)
-        self._store.put("hellos", hellos)
+            if len(request.run) != len(NOTHING):
+                raise Malformed("a request names no run")
+            raise LostFolder(
+                "the coordinator is in the middle of a run of which this client has no record: "
+                "if its folder is lost, it cannot take part in that run again"
+            )
+        self._reserve()
+        self._session.join(request.hellos)
+        self._store.put("hellos", request.hellos)
         if not self._replica.keyring:
             self._session.next_round(self._memory.head)
             self._forget_replies()
@@ -238,20 +348,15 @@ class Client:
                 masks = replica.standing_masks()
             fields = replica.release.declaration(rules.scheme)
             self._send("upload", replica.layout, replica.contribute(masks), fields)
-            self.charges += [charge] if charge else []
+            if charge:
+                self.charges = [*self.charges, charge]  # another thread may be reading the old list
             self._pay()
         return self._replies["upload"]
 
     def _pay(self) -> None:
-        """Charge this round's upload, if one is committed. The ledger counts the same bytes only once."""
-        memory, upload = self._memory, self._replies.get("upload")
-        if self._ledger and upload and (charge := self._check_charge()):
-            try:
-                self._ledger.charge(memory.run, memory.round, charge, upload[:STATEMENT_BYTES])
-            except AlreadyCharged:
-                raise SecondUpload(
-                    f"the ledger shows an upload in round {memory.round} that this folder lacks"
-                ) from None
+        """Put this round's upload on the ledger, if one is committed."""
+        if self._account and (upload := self._replies.get("upload")):
+            self._account.pay(self._check_charge(), upload)
 
     def _close(self, request: Request) -> bytes:
         if request.ask != "finish":
@@ -260,17 +365,15 @@ class Client:
             closes = self._session.check(request.statements, "close", self.charter.everyone, 0)
             if not self.charter.can_close(close.sender for close in closes):
                 raise refusals.TooFewClients("too few clients have confirmed the last sum")
-            self._memory.finished, self._memory.exchange_key = True, b""
-            if self._replica.keyring:
-                self._replica.keyring = Keyring(b"", b"")
+            self._memory.finished = True
             self._send("finish")
-        self._store.drop_history()
+            self._wind_up()
         return self._replies["finish"]
 
     def _check_charge(self) -> Gaussian | None:
         release = self._replica.release
-        if self._ledger and release and not release.query.charge:
-            raise InputError(f"{release.query.label}: this site's ledger allows no sum without a charge")
+        if self._account and release:
+            self._account.check(release.query)
         return release.query.charge if release else None
 
     def _send(
@@ -308,6 +411,13 @@ class Client:
             store.put("learner", replica.learner.save())
         store.commit()
         replica.changed = False
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """The frames of an error that is kept would keep the keys that they worked with."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _unpack(saved: bytes) -> Any:

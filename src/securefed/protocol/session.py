@@ -116,9 +116,18 @@ class Session:
     def next_round(self, head: bytes) -> None:
         memory = self.memory
         memory.round, memory.previous_head, memory.head = memory.round + 1, memory.head, head
-        memory.next_head, memory.mask_key, memory.self_seed = NOTHING, b"", b""
-        memory.key_set, memory.held_shares, memory.survivors = NOTHING, {}, ()
+        memory.next_head, memory.key_set, memory.survivors = NOTHING, NOTHING, ()
+        self._erase_round_keys()
         self.verified.clear()
+
+    def erase_keys(self) -> None:
+        self.memory.exchange_key = b""
+        self._erase_round_keys()
+        for cached in ("exchange_key", "pair_secrets"):
+            vars(self).pop(cached, None)
+
+    def _erase_round_keys(self) -> None:
+        self.memory.mask_key, self.memory.self_seed, self.memory.held_shares = b"", b"", {}
 
     def _box(self, sender: int, subject: bytes) -> bytes:
         return keys.digest("box", self.memory.run, self.memory.round, self.memory.head, sender, subject)
