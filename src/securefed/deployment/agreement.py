@@ -64,6 +64,11 @@ class Agreement:
 
 
 def _check(plan: Plan) -> None:
+    if plan.drafted:
+        raise InputError(
+            f"{', '.join(plan.drafted)} came from private data, and epsilon does not cover the plan: "
+            "check that these values may be published, or replace them, and then delete the line `drafted`"
+        )
     if not plan.training.federated:
         raise InputError(f"{plan.training.strategy} is a baseline for simulations: deploy fedavg or fedper")
     if plan.censor is not None or plan.split is not None:

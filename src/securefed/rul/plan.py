@@ -85,6 +85,8 @@ class Plan(Setup):
     split: str | None = None  # how simulated clients were cut from the fleets, if they were
     censor: float | None = None  # the age at which a simulation cut the training records, if it did
     start: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")  # SHA-256 of a model to begin with
+    drafted: tuple[str, ...] | None = None  # values that `init` took from the data, and nobody has reviewed
+    assets: int | None = Field(default=None, ge=1, le=10**7)  # the default of `privacy.assets`
     data: Data
     coordinator: Host | None = None
     clients: tuple[Member, ...] = Field(min_length=1, max_length=MAX_CLIENTS)
@@ -96,6 +98,8 @@ class Plan(Setup):
         names = [member.name.casefold() for member in plan.clients]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"clients: two are named {twice!r}")
+        if plan.assets and plan.privacy and plan.privacy.assets is None:
+            return plan.with_options(assets=plan.assets)
         return plan
 
     def to_toml(self) -> str:
@@ -104,5 +108,5 @@ class Plan(Setup):
         return tomli_w.dumps(tables | settings)
 
     def public_bytes(self) -> bytes:
-        """What the run id hashes: everything but the file paths, which serve simulation alone."""
-        return self.signed_json(exclude={"clients": {"__all__": {"train", "test"}}})
+        """What the run id hashes: everything but the draft's mark and the paths, which serve simulation."""
+        return self.signed_json(exclude={"drafted": True, "clients": {"__all__": {"train", "test"}}})

@@ -1,5 +1,6 @@
 """A first plan, drafted from the clients' files."""
 
+import json
 import math
 import os
 import re
@@ -23,9 +24,11 @@ from securefed.rul.fleet import Asset
 from securefed.rul.plan import Data, Plan
 
 HEADING = """\
-# Every client and the coordinator will see this plan, all but its file paths. Its column names,
-# horizon, bin edges and number of assets were drafted from the data and rounded. Epsilon does not
-# cover them, so check that you are willing to publish them.
+# Every client and the coordinator will see this plan, all but its file paths. The values that the
+# line `drafted` names came from your data, and epsilon does not cover them. Check that you are willing
+# to publish them, or put in values that are public already. Then delete that line: until you do,
+# `securefed run` works, but `serve` and `join` refuse the plan.
+drafted = {drafted}
 
 """
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
@@ -52,6 +55,7 @@ def draft_plan(
     """Write a plan with one client for each of `paths` to the new file `out`. What is not given is guessed.
 
     A path is a table, a folder with a table for each asset, or a folder that holds `train` and `test`.
+    The plan's `drafted` names the values that came from the data, and must be deleted to deploy it.
     """
     out = Path(out)
     if out.exists():
@@ -85,14 +89,27 @@ def draft_plan(
         notes.append("with two clients colluders is 0, and each can work out the other's updates")
     if len(clients) == 1:
         notes.append("one client is no federation: add [[clients]], or run with --strategy local")
-    if epsilon is not None:
-        content["privacy"] = {"epsilon": epsilon, "assets": size}
-    plan = Plan.parse(content | {"clients": clients})
-    text = "\n[[clients]]\n".join([HEADING + tomli_w.dumps(content), *map(tomli_w.dumps, clients)])
+    drafted = [f"data.{name}" for name in ("features", "regime", "bins") if name in data]
+    if horizon is None:
+        drafted.append("data.horizon")
+    if by_fraction:
+        drafted.append("training.target")
     if epsilon is None:
-        text += f"\n# For differential privacy:\n# [privacy]\n# epsilon = 3\n# assets = {size}\n"
+        content["assets"] = size
+        drafted.append("assets")
+    else:
+        content["privacy"] = {"epsilon": epsilon, "assets": size}
+        drafted.append("privacy.assets")
+    plan = Plan.parse(content | {"drafted": drafted, "clients": clients})
+    heading = HEADING.format(drafted=json.dumps(drafted))
+    text = "\n[[clients]]\n".join([heading + tomli_w.dumps(content), *map(tomli_w.dumps, clients)])
+    if epsilon is None:
+        text += "\n# For differential privacy:\n# [privacy]\n# epsilon = 3\n"
     public = [f"horizon = {data['horizon']:g}", f"assets = {size}", *["the bin edges"] * ("bins" in data)]
-    notes.append(f"the plan will be published, with the column names, {', '.join(public)}: check them first")
+    notes.append(
+        f"the plan will be published, with the column names, {', '.join(public)}: "
+        "check them, and delete the line `drafted` before you deploy it"
+    )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("x", encoding="utf-8") as file:
