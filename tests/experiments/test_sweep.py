@@ -133,3 +133,12 @@ def test_another_sweep_without_noise_is_not_overwritten(tmp_path):
     securefed.sweep(make_federation(), zero_noise=True, **options)
     with pytest.raises(securefed.InputError, match="other settings or data"):
         securefed.sweep(make_federation(seed=1), **options)
+
+
+def test_a_damaged_run_of_a_sweep_is_named(tmp_path):
+    options = {"epsilon": math.inf, "seeds": 1, "rounds": 1, "jobs": 1, "baselines": False, "out": tmp_path}
+    securefed.sweep(make_federation(), **options)
+    (path,) = tmp_path.glob("runs/*.json")
+    path.write_bytes(b"z" + path.read_bytes()[1:])
+    with pytest.raises(securefed.InputError, match=f"{path.name} is damaged"):
+        securefed.sweep(make_federation(), **options)

@@ -19,6 +19,7 @@ from securefed.errors import InputError, SecureFedError
 from securefed.experiments.folder import RESULT, write_json
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import title_of
+from securefed.experiments.turns import one_at_a_time
 from securefed.files import write_atomically
 from securefed.learning.settings import Privacy
 from securefed.protocol.rules import Rules
@@ -57,6 +58,7 @@ class Audit:
         return next(own["status"] for own in self.summary["checks"] if own["name"] == check)
 
 
+@one_at_a_time
 def audit(
     run_folder: Path | str,
     *,

@@ -49,10 +49,12 @@ def signed_plan(folder: Path, charter: Charter) -> tuple[Plan | None, Privacy | 
     """The audit goes by the transcript's plan, which the clients signed. An embedded run has no Plan."""
     tables = charter.plan if isinstance(charter.plan, dict) else {}
     try:
-        privacy = Privacy.model_validate(tables["privacy"]) if tables.get("privacy") else None
-    except ValueError:
-        raise InputError("the privacy settings in the transcript's plan cannot be read") from None
-    plan = Plan.parse(tables) if "data" in tables else None
+        privacy = Privacy.parse(tables["privacy"]) if tables.get("privacy") else None
+        plan = Plan.parse(tables) if "data" in tables else None
+    except InputError as error:
+        raise InputError(
+            f"the plan in {COORDINATOR_FILE} is damaged, or of a later version of securefed: {error}"
+        ) from None
     if not (folder / PLAN).is_file():
         return (
             plan,

@@ -10,6 +10,7 @@ class Coordinator(coordinator.Coordinator):
     """Send each client its entry of `requests()`, pass the replies to `receive`, and repeat until `done`.
 
     With a `folder` it keeps the transcript there, and goes on after a crash when it is built again.
+    Several threads may call it at once.
     """
 
     def __init__(self, agreement: Agreement, *, folder: Path | str | None = None) -> None:

@@ -28,6 +28,7 @@ from securefed.experiments.grid import (
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import FORMAT, title_of
 from securefed.experiments.run import Experiment, Source, carry_out, federation_of, prepare
+from securefed.experiments.turns import one_at_a_time
 from securefed.files import write_atomically
 from securefed.reports.comparison import Comparison
 from securefed.reports.tables import to_csv
@@ -46,6 +47,7 @@ class Job:
     key: str  # of the resolved plan and the data
 
 
+@one_at_a_time
 def sweep(
     federation: Source,
     *,
@@ -82,7 +84,7 @@ def sweep(
     for warning in dict.fromkeys(
         w for job in work if not job.baseline for w in warnings_of(job.experiment.plan)
     ):
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
 
     folder = None if out is None else Path(out)
     summaries = _carry_out_all(work, folder, jobs or -1, progress)
@@ -190,7 +192,7 @@ def _finished(folder: Path, keys: Collection[str]) -> dict[str, dict[str, Any]]:
         claim(folder)
         write_json(folder / MARKER, {"format": FORMAT})
     check_format(folder / MARKER)
-    found = {path.stem: json.loads(path.read_bytes()) for path in (folder / "runs").glob("*.json")}
+    found = {path.stem: _stored_run(path) for path in (folder / "runs").glob("*.json")}
     ours = {key: summary for key, summary in found.items() if key in keys}
     # The line without noise stands at the largest epsilon, so adding a larger one outdates it.
     if not all(ours and _is_noiseless(found[key]) for key in found.keys() - ours.keys()):
@@ -199,6 +201,13 @@ def _finished(folder: Path, keys: Collection[str]) -> dict[str, dict[str, Any]]:
             "or give all of its epsilons and seeds again"
         )
     return ours
+
+
+def _stored_run(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged: remove it, and the sweep makes that run again") from None
 
 
 def _is_noiseless(summary: dict[str, Any]) -> bool:

@@ -1,5 +1,8 @@
 """The server's side of the protocol. It adds opaque vectors, and holds no key and no learner."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -23,7 +26,7 @@ from securefed.protocol.messages import (
     Statement,
     Total,
 )
-from securefed.protocol.refusals import ClientStopped, Fork, Malformed, PlanMismatch, Replay
+from securefed.protocol.refusals import ClientStopped, Fork, Malformed, PlanMismatch, Refusal, Replay
 from securefed.protocol.release import Declaration, payload_bytes
 from securefed.protocol.requests import Progress, RequestWriter
 from securefed.protocol.store import COORDINATOR, COORDINATOR_FILE, Store
@@ -45,7 +48,7 @@ class Coordinator:
     """Send each client its entry of `requests()`, pass the replies to `receive`, and repeat until `done`.
 
     With a `folder` it writes the transcript there, and goes on after a kill when it is built again. With
-    `durable=False` the folder gets only the transcript, on `close`.
+    `durable=False` the folder gets only the transcript, on `close`. Several threads may call it at once.
     """
 
     def __init__(self, charter: Charter, *, folder: Path | None, durable: bool = True) -> None:
@@ -56,53 +59,100 @@ class Coordinator:
         else:
             self._progress = Progress(list(charter.everyone), [SETUP] * len(charter.names))
         self._inbox = _Inbox()
-        self._saved = True
+        self._lock = threading.RLock()
+        self._failure: str | None = None  # why memory and folder may have come apart
 
     @property
     def round(self) -> int:
         """How many sums are complete."""
-        return max(self._progress.round, 0)
+        with self._lock:
+            return max(self._progress.round, 0)
 
     @property
     def stage(self) -> Stage:
-        return self._progress.stage
+        with self._lock:
+            return self._progress.stage
 
     @property
     def missing(self) -> tuple[str, ...]:
         """The clients that were asked in this stage and have not answered."""
-        return tuple(self.charter.names[place] for place in self._waiting())
+        with self._lock:
+            return tuple(self.charter.names[place] for place in self._waiting())
 
     @property
     def done(self) -> bool:
         """Whether the run is over. A client that is still missing can get its last request at any time."""
-        return self._progress.done
+        with self._lock:
+            return self._progress.done
 
     @property
     def can_move_on(self) -> bool:
         """Whether the rules allow this stage to end without the missing clients."""
-        present = self._inbox.statements
-        if self.stage == "finish":
-            return not self.done and self.charter.can_close(set(self.charter.everyone) - set(self._waiting()))
-        if self.stage == "close":
-            return self.charter.can_close(present)
-        return self._progress.round != SETUP and len(present) >= self.charter.quorum(self._progress.round)
+        with self._lock:
+            charter, round, present = self.charter, self._progress.round, self._inbox.statements
+            if self.stage == "finish":
+                return not self.done and charter.can_close(set(charter.everyone) - set(self._waiting()))
+            if self.stage == "close":
+                return charter.can_close(present)
+            return round != SETUP and len(present) >= charter.quorum(round)
 
     def requests(self) -> dict[str, bytes]:
         """What to send to each missing client. Sending a request again is always safe."""
-        if not self._saved:
-            raise RunError("this coordinator could not save its state; restart it from its folder")
-        writer = RequestWriter(self.charter, self._progress, self._store)
-        return {self.charter.names[place]: writer.request(place) for place in self._waiting()}
+        with self._lock:
+            self._check_sound()
+            writer = RequestWriter(self.charter, self._progress, self._store)
+            return {self.charter.names[place]: writer.request(place) for place in self._waiting()}
 
     def receive(self, reply: bytes) -> None:
         """Take a reply. A repeated or late one is harmless, and a refused one changes nothing."""
-        progress = self._progress
+        # Hashing a large reply needs no lock, so threads do it side by side.
         statement = messages.read_statement(reply[:STATEMENT_BYTES], self.charter)
         messages.check_signature(statement, self.charter)
         frame = messages.read_frame(memoryview(reply)[STATEMENT_BYTES:])
         if len(frame.payload) > payload_bytes(Shape(2 * messages.MAX_WORDS), "ckks"):
             raise Malformed(f"a reply of {len(reply):,} bytes is larger than any sum")
         messages.check_body(statement, frame)
+        with self._changing():
+            self._receive(statement, frame)
+
+    def move_on(self) -> bool:
+        """Stop waiting for the missing clients, if the rules allow it. Otherwise the run stays paused."""
+        with self._changing():
+            if allowed := self.can_move_on:
+                self._end_stage()
+            return allowed
+
+    def close(self) -> None:
+        with self._lock:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """One change at a time. After one that failed halfway, nothing may build on what is in memory."""
+        with self._lock:
+            self._check_sound()
+            try:
+                yield
+            except Refusal:
+                raise
+            except BaseException as error:
+                self._failure = str(error) or type(error).__name__
+                raise
+
+    def _check_sound(self) -> None:
+        if self._failure is not None:
+            raise RunError(
+                f"this coordinator could not save its state ({self._failure}); restart it from its folder"
+            )
+
+    def _receive(self, statement: Statement, frame: Frame) -> None:
+        progress = self._progress
         kind, sender, name = statement.kind, statement.sender, self.charter.names[statement.sender]
         if kind == "stop":
             if 0 < len(frame.payload) <= MAX_CHARTER_BYTES:
@@ -141,21 +191,6 @@ class Coordinator:
             or (kind in ("confirm", "reveal") and self.can_move_on)  # more of these would add nothing
         ):
             self._end_stage()
-
-    def move_on(self) -> bool:
-        """Stop waiting for the missing clients, if the rules allow it. Otherwise the run stays paused."""
-        if allowed := self.can_move_on:
-            self._end_stage()
-        return allowed
-
-    def close(self) -> None:
-        self._store.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def _first_stage(self) -> Stage:
@@ -293,10 +328,8 @@ class Coordinator:
         """Commit before any request of the new stage exists, so that a restart asks the same again."""
         self._progress.stage, self._progress.asked, self._inbox = stage, asked, _Inbox()
         if self._store.durable:
-            self._saved = False
             self._store.put("progress", msgpack.packb(vars(self._progress)))
             self._store.commit()
-            self._saved = True
 
     def _log(self, round: int, kind: str, sender: int, header: bytes, payload: Buffer) -> None:
         rules, turn = self.charter.rules, round // self.charter.rules.cohorts

@@ -1,20 +1,33 @@
 """A party's files: one SQLite database with a log of messages and, if it is durable, its state."""
 
+import io
 import sqlite3
+import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgpack
+
 from securefed.crypto.ring import Buffer
 from securefed.errors import InputError, RunError
+from securefed.protocol import messages
 from securefed.protocol.charter import Charter
+from securefed.protocol.refusals import Refusal
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no index, and holds each value in one row
 CLIENT_FILE = "protocol.sqlite"
 COORDINATOR_FILE = "transcript.sqlite"
 COORDINATOR = -1  # the sender of totals
+PIECE_BYTES = 2**24  # of a value in one row, since SQLite takes no row above 10^9 bytes
+_INDEX = "#index"  # the row that lists every value, with the CRC-32 of each of its pieces
+_FAILURES = (OSError, sqlite3.Error, UnicodeDecodeError)  # SQLite's messages may quote damaged text
 
+# VACUUM makes its copy in memory, since a temporary file would put a site's state on another disk.
+_DURABLE = (
+    "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON; PRAGMA temp_store=MEMORY"
+)
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE charter (document BLOB NOT NULL);
@@ -30,20 +43,32 @@ class Store:
     """Changes become lasting, all together, at `commit`.
 
     Without a path there is no log. Unless `durable`, state stays in memory and dies with the process.
+    Any thread may use a store, but its owner lets in only one at a time.
     """
 
     def __init__(self, path: Path | None, charter: Charter, *, durable: bool) -> None:
         self.durable = durable and path is not None
-        self._path = path
+        self._path, self._charter = path, charter
         self._memory: dict[str, bytes] = {}
-        self._db = None if path is None else self._open(path, charter)
-        self._opened_at = self._outside_commits() if self.durable else 0
+        self._index: dict[str, list[int]] = {}
+        self._committed: dict[str, list[int]] = {}  # the index, as of the last commit
+        self._db: sqlite3.Connection | None = None
+        self._closed = False
+        if path is not None:
+            self._open(path)
 
     def get(self, key: str) -> bytes | None:
         if not self.durable:
             return self._memory.get(key)
-        row = self._execute("SELECT value FROM state WHERE key = ?", key).fetchone()
-        return bytes(row[0]) if row else None
+        if key not in self._index:
+            return None
+        value = io.BytesIO()  # unlike a join, it does not hold the value twice
+        for number, checksum in enumerate(self._index[key]):
+            piece = self._read(_row_key(key, number))
+            if zlib.crc32(piece) != checksum:
+                raise RunError(f"{self._path} is damaged: the stored {key} does not match its checksum")
+            value.write(piece)
+        return value.getvalue()
 
     def __getitem__(self, key: str) -> bytes:
         if (value := self.get(key)) is None:
@@ -51,83 +76,146 @@ class Store:
         return value
 
     def put(self, key: str, value: bytes) -> None:
-        if self.durable:
-            self._execute("INSERT OR REPLACE INTO state VALUES (?, ?)", key, value)
-        else:
+        if not self.durable:
             self._memory[key] = value
+            return
+        self.delete(key)
+        pieces = [memoryview(value)[at : at + PIECE_BYTES] for at in range(0, len(value) or 1, PIECE_BYTES)]
+        for number, piece in enumerate(pieces):
+            self._write(_row_key(key, number), piece)
+        self._index[key] = [zlib.crc32(piece) for piece in pieces]
 
     def delete(self, key: str) -> None:
-        if self.durable:
-            self._execute("DELETE FROM state WHERE key = ?", key)
-        else:
-            self._memory.pop(key, None)
+        self._memory.pop(key, None)
+        for number in range(len(self._index.pop(key, ()))):
+            self._execute("DELETE FROM state WHERE key = ?", _row_key(key, number))
 
     def log(self, round: int, kind: str, sender: int, header: bytes, payload: Buffer | None = None) -> bool:
         """Add a message, and return False if the log already has one of its round, kind and sender."""
         if self._db is None:
             return True
         row = round, kind, sender, header, payload
-        return self._execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?, ?)", *row).rowcount == 1
+        return bool(self._execute("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?, ?)", *row)[1])
 
     def headers(self, kind: str) -> list[bytes]:
+        """The logged replies of one kind, by round and without their payloads."""
         if self._db is None:
             return []
-        return [
-            row[0] for row in self._execute("SELECT header FROM messages WHERE kind = ? ORDER BY round", kind)
-        ]
+        rows = self._select("SELECT CAST(header AS BLOB) FROM messages WHERE kind = ? ORDER BY round", kind)
+        try:
+            for header in rows:
+                statement = messages.read_statement(header[: messages.STATEMENT_BYTES], self._charter)
+                frame = messages.read_frame(header[messages.STATEMENT_BYTES :])
+                messages.check_body(statement, frame, with_payload=False)
+        except Refusal as refusal:
+            raise RunError(f"{self._path} is damaged: {refusal}") from None
+        return rows
 
     def commit(self) -> None:
-        if self.durable and self._db and self._db.in_transaction:
+        if self.durable and self._in_transaction():
             if self._outside_commits() != self._opened_at:
-                self._db.rollback()
+                self.rollback()
                 raise RunError(f"{self._path} is in use by another process")
+            self._write_index()
             self._execute("COMMIT")
+            self._committed = dict(self._index)
 
     def rollback(self) -> None:
-        if self.durable and self._db:
-            self._db.rollback()
+        if self.durable:
+            self._index = dict(self._committed)
+            if self._in_transaction():
+                self._execute("ROLLBACK")
 
     def drop_history(self) -> None:
-        """Empty the write-ahead log, which holds earlier states with their keys."""
+        """Commit, and leave nothing in the files of any value that was replaced or deleted."""
         if self.durable:
-            self._execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            self.commit()
+            # secure_delete misses the copies that SQLite leaves behind when it moves rows between pages.
+            self._execute("VACUUM")
+            if self._select("PRAGMA wal_checkpoint(TRUNCATE)") != [0]:
+                raise RunError(
+                    f"{self._path} is being read by another process, so its old keys are not erased"
+                )
 
     def close(self) -> None:
         """Closing a durable store drops what was not committed, as a crash would."""
-        if self._db:
+        if self._db and not self._closed:
             with closing(self._db):
-                self._db.rollback() if self.durable else self._db.commit()
+                try:
+                    if self._in_transaction():
+                        self._execute("ROLLBACK" if self.durable else "COMMIT")
+                finally:
+                    self._closed = True
+
+    def _in_transaction(self) -> bool:
+        return self._db is not None and not self._closed and self._db.in_transaction
 
     def _outside_commits(self) -> int:
         """A number that changes whenever another connection has written."""
-        return int(self._execute("PRAGMA data_version").fetchone()[0])
+        return int(self._select("PRAGMA data_version")[0])
 
-    def _execute(self, statement: str, *values: Any) -> sqlite3.Cursor:
+    def _read(self, row_key: str) -> bytes:
+        for value in self._select("SELECT CAST(value AS BLOB) FROM state WHERE key = ?", row_key):
+            return bytes(value)
+        raise RunError(f"{self._path} is damaged: the stored {row_key} is missing")
+
+    def _write(self, row_key: str, value: Buffer) -> None:
+        self._execute("INSERT OR REPLACE INTO state VALUES (?, ?)", row_key, value)
+
+    def _write_index(self) -> None:
+        packed = msgpack.packb(self._index)
+        self._write(_INDEX, _checksum(self._charter.document, packed) + packed)
+
+    def _select(self, statement: str, *values: Any) -> list[Any]:
+        """The first column of every row."""
+        return [row[0] for row in self._execute(statement, *values)[0]]
+
+    def _execute(self, statement: str, *values: Any) -> tuple[list[Any], int]:
+        """The rows, and how many were changed."""
         assert self._db
         try:
-            return self._db.execute(statement, values)
-        except sqlite3.Error as error:
-            raise RunError(f"{self._path}: {error}") from None
+            cursor = self._db.execute(statement, values)
+            return cursor.fetchall(), cursor.rowcount
+        except _FAILURES as error:
+            raise RunError(_failure(self._path, error)) from None
 
-    def _open(self, path: Path, charter: Charter) -> sqlite3.Connection:
+    def _open(self, path: Path) -> None:
         if path.exists() and not self.durable:
             raise InputError(f"{path} belongs to an earlier run")
-        with _readable(path):
+        with _readable(path), ExitStack() as on_failure:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600)
-            db = sqlite3.connect(path, check_same_thread=False)
-            if self.durable:
-                db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON")
-            else:
-                db.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF")
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            self._db = db = on_failure.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+            db.executescript(_DURABLE if self.durable else "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF")
+            if not db.execute("SELECT 1 FROM sqlite_master").fetchone() and _format(db) == 0:
                 db.executescript(_SCHEMA)
-                db.execute("INSERT INTO charter VALUES (?)", [charter.document])
+                db.execute("INSERT INTO charter VALUES (?)", [self._charter.document])
+                self._write_index()
                 db.commit()
-            if (stored := _stored_charter(db, path)) != charter.document:
-                db.close()
-                raise InputError(f"{path} belongs to a run with another plan: {charter.difference(stored)}")
-        return db
+            if self.durable:
+                self._opened_at = self._outside_commits()
+                self._load(db, path)
+            on_failure.pop_all()
+
+    def _load(self, db: sqlite3.Connection, path: Path) -> None:
+        """Check the file and read its index. A file of format 1 is given one."""
+        stored = _stored_charter(db, path)
+        check_structure(db, path)
+        if has_index := _format(db) > 1:
+            index = self._read(_INDEX)
+            if index[:4] != _checksum(stored, index[4:]):
+                raise InputError(f"{path} is damaged: its plan or its index does not match its checksum")
+            self._index = msgpack.unpackb(index[4:])
+        if stored != self._charter.document:
+            raise InputError(f"{path} belongs to a run with another plan: {self._charter.difference(stored)}")
+        self._committed = dict(self._index)
+        if not has_index:
+            db.execute("BEGIN IMMEDIATE")
+            self._index = {
+                key: [zlib.crc32(self._read(key))] for key in self._select("SELECT key FROM state")
+            }
+            db.execute(f"PRAGMA user_version = {FORMAT}")
+            self.commit()
 
 
 @contextmanager
@@ -137,16 +225,43 @@ def read_only(path: Path) -> Iterator[tuple[sqlite3.Connection, bytes]]:
         yield db, _stored_charter(db, path)
 
 
+def check_structure(db: sqlite3.Connection, path: Path) -> None:
+    """Refuse a file whose pages or indexes contradict each other, in which a query could miss rows."""
+    (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise InputError(f"{path} is damaged: {verdict.splitlines()[-1]}")
+
+
+def _format(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
 def _stored_charter(db: sqlite3.Connection, path: Path) -> bytes:
-    if db.execute("PRAGMA user_version").fetchone()[0] == FORMAT:
-        for (document,) in db.execute("SELECT CAST(document AS BLOB) FROM charter"):
+    if _format(db) in (1, FORMAT):
+        for (document,) in db.execute("SELECT CAST(document AS BLOB) FROM charter WHERE length(document)"):
             return bytes(document)
-    raise InputError(f"{path} is not a securefed store of format {FORMAT}")
+    raise InputError(f"{path} is damaged, or is not a securefed store of format 1 to {FORMAT}")
+
+
+def _row_key(key: str, piece: int) -> str:
+    return f"{key}#{piece}" if piece else key
+
+
+def _checksum(charter: bytes, index: bytes) -> bytes:
+    return zlib.crc32(index, zlib.crc32(charter)).to_bytes(4)
+
+
+def _failure(path: Path | None, error: Exception) -> str:
+    """One line. Unless the disk or a lock is the cause, statements that are known to work fail on damage."""
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+    damage = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT)
+    is_damaged = code in damage and not isinstance(error, OSError | sqlite3.ProgrammingError)
+    return f"{path}{' is damaged' if is_damaged else ''}: {' '.join(str(error).split())}"
 
 
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.Error) as error:
-        raise InputError(f"{path}: {error}") from None
+    except _FAILURES as error:
+        raise InputError(_failure(path, error)) from None

@@ -13,7 +13,7 @@ from securefed.protocol.charter import Charter
 from securefed.protocol.messages import SETUP, STATEMENT_BYTES, Fields, Frame, Statement, Total
 from securefed.protocol.refusals import Forgery, Fork, Malformed, Refusal, Replay, TooFewClients
 from securefed.protocol.release import Declaration
-from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, read_only
+from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, check_structure, read_only
 
 FieldClass = Literal[
     "public", "public key", "sealed", "share", "masked", "ciphertext", "aggregate", "readable", "unknown"
@@ -67,7 +67,7 @@ class Transcript:
             try:
                 self.charter = Charter.parse(document)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise InputError(f"{self._path} does not hold a valid charter") from None
+                raise InputError(f"{self._path} is damaged: it does not hold a valid charter") from None
 
     def entries(self, kind: str | None = None, *, payloads: bool = True) -> Iterator[Entry]:
         """The messages by round, and within it as they arrived. One that cannot be decoded is refused."""
@@ -107,6 +107,8 @@ class Transcript:
 
     def verify(self) -> Verified:
         """Check every signature and hash, and the chain of sums that the clients signed."""
+        with read_only(self._path) as (db, _):
+            check_structure(db, self._path)
         problems: list[Refusal] = []
         chain, count = _Chain(self.charter), 0
 
@@ -134,7 +136,8 @@ class Transcript:
     def compare(self, client_folder: Path) -> Comparison:
         """Set a site's own record of what it sent beside what the transcript says it sent."""
         path = client_folder / CLIENT_FILE
-        with read_only(path) as (_, document):
+        with read_only(path) as (db, document):
+            check_structure(db, path)
             if document != self.charter.document:
                 raise InputError(f"{path} belongs to another plan: {self.charter.difference(document)}")
         record = (self._entry(*row) for row in _rows(path, None, payloads=False))
@@ -215,6 +218,8 @@ class _Chain:
             subject = messages.survivors_digest(layout, total.key_set, total.contributors)
             if any(statement.subject != subject for statement in signed["confirm"].values()):
                 raise Fork("a client signed other survivors than the transcript's")
+        elif total.key_set != messages.NOTHING:
+            raise Forgery("the sum names keys that no client signed")
 
 
 def _rows(path: Path, kind: str | None, *, payloads: bool) -> Iterator[tuple[int, str, bytes, bytes | None]]:
@@ -222,4 +227,7 @@ def _rows(path: Path, kind: str | None, *, payloads: bool) -> Iterator[tuple[int
         # Sorting only the row numbers keeps the payloads out of memory until they are wanted.
         order = "SELECT rowid FROM messages WHERE kind = coalesce(?, kind) ORDER BY round, rowid"
         for (rowid,) in db.execute(order, [kind]).fetchall():
-            yield db.execute(_ROW, [payloads, rowid]).fetchone()
+            row = db.execute(_ROW, [payloads, rowid]).fetchone()
+            if row is None or None in row[:3]:
+                raise InputError(f"{path} is damaged: a message is missing or incomplete")
+            yield row
