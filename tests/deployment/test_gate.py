@@ -204,13 +204,15 @@ def test_a_reply_is_taken_before_the_site_hears_so_and_pulls_again(hub, monkeypa
         assert hub.link.collect(0) == [("plant", b"PING")]
 
 
-def test_a_late_reply_does_not_count_as_the_answer_to_a_newer_request(hub):
+def test_a_late_reply_withdraws_a_request_that_was_written_without_it(hub, monkeypatch):
+    monkeypatch.setattr(mailroom, "LONG_POLL_SECONDS", 0.01)
     with hub.connect() as connection:
         hub.link.offer({"plant": b"old"})
-        connection.exchange(lambda request: hub.link.offer({"plant": b"new"}) or request)
+        connection.exchange(lambda request: hub.link.offer({"plant": b"outdated"}) or request)
+        connection.exchange(pytest.fail)
         assert hub.link.collect(DEADLINE) == [("plant", b"old")]
-        connection.exchange(bytes.upper)
-        assert hub.link.collect(DEADLINE) == [("plant", b"NEW")]
+        assert not hub.link.is_asked("plant")
+        assert round_trip(hub, connection, b"new") == [("plant", b"NEW")]
 
 
 def test_large_messages_pass_and_leave_nothing_behind_even_after_flower_ended_its_run(hub):

@@ -1,17 +1,22 @@
 """Takes a coordinator through its run over any link: whom to ask, how long to wait, and what to say."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from securefed.deployment.agreement import Agreement
+from securefed.deployment.declared import DeclaredCharges
 from securefed.deployment.journal import Journal, Say, Status, open_run
-from securefed.dp.accounting import epsilon, merged
+from securefed.deployment.stops import Stop, describe_outlook, describe_stops, listed
+from securefed.protocol import messages
 from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.refusals import Refusal
+from securefed.protocol.messages import NOTHING, STATEMENT_BYTES, Statement
+from securefed.protocol.refusals import ClientStopped, Refusal
 from securefed.protocol.transcript import Transcript
+from securefed.transport import pace
 
 PATIENCE_SECONDS = 60.0
 SLOW_SECONDS = 2.0  # a wait that is worth a word
@@ -28,34 +33,67 @@ class Link(Protocol):
         """Whether the answer to the site's request has yet to be collected."""
 
     def collect(self, timeout: float) -> list[tuple[str, bytes]]:
-        """Replies by site. One is empty if the site sent an error or something else."""
+        """Replies by site. One is empty if the site sent an error or something else.
+
+        A reply withdraws the site's request, even if it answers an earlier one.
+        """
 
     def connected(self) -> set[str]: ...
+
+    def transferring(self) -> set[str]:
+        """The sites to or from which a large message is on its way."""
+
+    def announce(self, stopped: Iterable[str]) -> None:
+        """Tell waiting sites which members hold up the run."""
 
     def release(self, name: str) -> None:
         """Tell a site that it may leave."""
 
 
+@dataclass
+class _Stage:
+    """What the conductor has seen of the coordinator's current stage."""
+
+    step: tuple[int, str]
+    asked: tuple[str, ...]
+    began: float
+    transferred: float = 0.0  # when a missing site was last seen to send or receive a large message
+    request_bytes: int = 0  # the largest so far
+    reply_bytes: int = 0
+
+    def patience_from(self) -> float:
+        """Time on the wire does not count, up to what this stage's messages take at the least rate."""
+        longest = (self.request_bytes + self.reply_bytes) / pace.LEAST_RATE
+        return min(max(self.began, self.transferred), self.began + longest)
+
+
 class Conductor:
     def __init__(self, agreement: Agreement, coordinator: Coordinator, journal: Journal) -> None:
-        self._plan, self._names = agreement.plan, agreement.charter.names
+        self._plan, self._charter = agreement.plan, agreement.charter
         self.coordinator, self._journal = coordinator, journal
+        self._transcript = Transcript(journal.folder / "coordinator")
+        self._declared = DeclaredCharges(self._transcript)
+        self._stage = self._new_stage()
         self._refused: dict[str, tuple[float, str]] = {}  # when and why
-        self._started = self._stage_began = time.monotonic()
+        self._stops = journal.status.stops  # which outlast a restart, since a stopped site may not call again
+        self._started = time.monotonic()
 
     def run(self, link: Link, patience: float = PATIENCE_SECONDS) -> None:
         """A stage goes on without its missing sites after `patience` seconds, if the plan allows that."""
-        coordinator, journal, step = self.coordinator, self._journal, None
+        coordinator, journal = self.coordinator, self._journal
         self._started = time.monotonic()
         while coordinator.missing:
-            if step != (coordinator.round, coordinator.stage):
-                step, self._stage_began = (coordinator.round, coordinator.stage), time.monotonic()
-                link.offer(dict.fromkeys(self._names))
+            if self._is_stage_over():
+                self._stage = self._new_stage()
+                link.offer(dict.fromkeys(self._charter.names))
             self._ask(link)
+            link.announce(self._stops if self._is_blocked() else ())
             journal.report(lambda: self._describe(link, patience))
             for name, reply in link.collect(timeout=0.25):
                 self._receive(name, reply)
-            if step == (coordinator.round, coordinator.stage) and self._has_waited(link, patience):
+            if link.transferring().intersection(coordinator.missing):
+                self._stage.transferred = time.monotonic()
+            if not self._is_stage_over() and self._has_waited(link, patience):
                 coordinator.move_on()
                 if coordinator.done:
                     break
@@ -63,15 +101,23 @@ class Conductor:
         journal.status.state = "finished"
         journal.report(self._summary, now=True)
 
+    def _new_stage(self) -> _Stage:
+        coordinator = self.coordinator
+        return _Stage((coordinator.round, coordinator.stage), coordinator.missing, time.monotonic())
+
+    def _is_stage_over(self) -> bool:
+        return self._stage.step != (self.coordinator.round, self.coordinator.stage)
+
     def _ask(self, link: Link) -> None:
         missing, now = self.coordinator.missing, time.monotonic()
         if self.coordinator.stage == "finish":
-            for name in set(self._names).difference(missing):
+            for name in set(self._charter.names).difference(missing):
                 link.release(name)
         resting = {name for name, (when, _) in self._refused.items() if now < when + RETRY_SECONDS}
         if due := [name for name in missing if not link.is_asked(name) and name not in resting]:
             requests = self.coordinator.requests()
             link.offer({name: requests[name] for name in due})
+            self._stage.request_bytes = max(self._stage.request_bytes, *(len(requests[name]) for name in due))
 
     def _receive(self, name: str, reply: bytes) -> None:
         """A bad reply is the site's trouble and never ends the run: the site may be mended and come back."""
@@ -81,58 +127,107 @@ class Conductor:
             self.coordinator.receive(reply)
         except Refusal as refusal:
             self._refused[name] = time.monotonic(), str(refusal)
-        else:
-            self._refused.pop(name, None)
-            self._journal.status.round = self.coordinator.round
+            if isinstance(refusal, ClientStopped) and self.coordinator.stage != "hello":
+                # Only a site that has no state of the run names the run in its stop.
+                statement = self._statement(reply)
+                self._note_stop(name, statement, "stopped" if statement.run == NOTHING else "lost")
+            return
+        statement = self._statement(reply)
+        if statement.kind == "hello" and self._is_second_hello(statement):
+            self._refused[name] = time.monotonic(), f"{name!r} asks to join a run that has begun"
+            self._note_stop(name, statement, "lost")
+            return
+        if statement.kind == "upload":
+            self._declared.add(statement, messages.read_frame(memoryview(reply)[STATEMENT_BYTES:]).fields)
+        self._refused.pop(name, None)
+        self._stops.pop(name, None)
+        self._stage.reply_bytes = max(self._stage.reply_bytes, len(reply))
+        self._journal.status.round = self.coordinator.round
+
+    def _statement(self, reply: bytes) -> Statement:
+        return messages.read_statement(reply[:STATEMENT_BYTES], self._charter)
+
+    def _note_stop(self, name: str, statement: Statement, stop: Stop) -> None:
+        if self._charter.names[statement.sender] == name:  # a stop that another member passes on may be old
+            self._stops[name] = stop
+
+    def _is_second_hello(self, hello: Statement) -> bool:
+        """Whether the run was built on another hello of this site."""
+        if self._stage.step[1] == "hello":
+            return False
+        return all(entry.statement != hello for entry in self._transcript.entries("hello", payloads=False))
+
+    def _is_blocked(self) -> bool:
+        """Whether the run needs one of the members that have stopped."""
+        coordinator, charter = self.coordinator, self._charter
+        if not self._stops or coordinator.stage == "finish":
+            return False
+        left = [place for place, name in enumerate(charter.names) if name not in self._stops]
+        if coordinator.stage == "setup" or not charter.can_close(left):
+            return True
+        # A round that has lost sites on its way cannot take them back.
+        silent = self._stops.keys() & coordinator.missing
+        is_short = len(self._stage.asked) - len(silent) < charter.quorum(coordinator.round)
+        return is_short and coordinator.stage != "close"
 
     def _has_waited(self, link: Link, patience: float) -> bool:
         now, coordinator = time.monotonic(), self.coordinator
         if not (coordinator.can_move_on or coordinator.done):
             return False
-        if now > self._stage_began + patience:
+        if now > self._stage.patience_from() + patience:
             return True
         # Nobody waits in every stage for a site that is gone. After a start, all get time to connect.
         expected = link.connected().intersection(coordinator.missing).difference(self._refused)
         return not expected and now > self._started + patience and coordinator.stage != "finish"
 
     def _describe(self, link: Link, patience: float) -> str:
-        coordinator, connected = self.coordinator, link.connected()
-        is_slow = time.monotonic() > self._stage_began + SLOW_SECONDS
-        troubles = []
-        for name in coordinator.missing:
-            if name in self._refused:
-                troubles.append(self._refused[name][1])
-            elif name not in connected:
-                troubles.append(f"{name!r} is not connected")
-            elif is_slow:
-                troubles.append(f"{name!r} is connected, but slow")
+        coordinator = self.coordinator
         place = {"hello": "Gathering the sites", "close": "Confirming the last sum", "finish": "Finishing"}
-        text = f"{place.get(coordinator.stage, f'Round {coordinator.round + 1}')}, {self._budget()}."
-        if not troubles:
-            return text
-        if coordinator.can_move_on or coordinator.done:
-            then = f"The run goes on without them after at most {patience:g} s, and they can catch up."
-        else:
-            then = "The run waits, and goes on by itself once they answer."
-        more = f"; and {len(troubles) - 10} more" if len(troubles) > 10 else ""
-        return f"{text} Waiting: {'; '.join(troubles[:10])}{more}. {then}"
+        sentences = [f"{place.get(coordinator.stage, f'Round {coordinator.round + 1}')}, {self._budget()}."]
+        if self._stops:
+            sentences += [describe_stops(self._stops), self._outlook()]
+        if troubles := list(self._troubles(link)):
+            sentences.append(f"Waiting: {listed(troubles)}.")
+            if coordinator.can_move_on or coordinator.done:
+                sentences.append(
+                    f"The run goes on without them after {patience:g} s of silence, and they can catch up."
+                )
+            elif not self._is_blocked():
+                sentences.append("The run waits, and goes on by itself once they answer.")
+        return " ".join(sentences)
+
+    def _outlook(self) -> str:
+        if self.coordinator.stage == "finish":
+            return "The other sites get their models all the same. Once they have, this `serve` can be ended."
+        return describe_outlook(self._charter, self._stops, is_blocked=self._is_blocked())
+
+    def _troubles(self, link: Link) -> Iterator[str]:
+        connected, transferring = link.connected(), link.transferring()
+        is_slow = time.monotonic() > self._stage.began + SLOW_SECONDS
+        for name in self.coordinator.missing:
+            if name in self._stops:
+                continue
+            if name in self._refused:
+                yield self._refused[name][1]
+            elif name not in connected:
+                yield f"{name!r} is not connected"
+            elif is_slow and name in transferring:
+                yield f"{name!r} is sending or receiving a large message"
+            elif is_slow:
+                yield f"{name!r} is connected, but slow"
 
     def _summary(self) -> str:
-        text = f"Finished after {self.coordinator.round} rounds, {self._budget()}."
+        sentences = [f"Finished after {self.coordinator.round} rounds, {self._budget()}."]
+        if self._stops:
+            sentences.append(describe_stops(self._stops))
         if missing := ", ".join(map(repr, self.coordinator.missing)):
-            return f"{text} Not yet told: {missing}. Serve this folder again when they are back."
-        return text
+            sentences.append(f"Not yet told: {missing}. Serve this folder again when they are back.")
+        return " ".join(sentences)
 
     def _budget(self) -> str:
-        """From what the sites declare. Their own ledgers are the record that counts."""
         if (privacy := self._plan.privacy) is None:
             return "no differential privacy"
-        declared = Transcript(self._journal.folder / "coordinator").charges().values()
-        try:
-            spent = max(
-                epsilon(own, privacy.delta) for own in {merged(filter(None, own)) for own in declared}
-            )
-        except ValueError:
+        if (spent := self._declared.epsilon(privacy.delta)) is None:
             return "a site has declared a charge that makes no sense"
         return f"epsilon {spent:.3g} of {privacy.epsilon:g} spent"
 

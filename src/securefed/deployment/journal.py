@@ -10,12 +10,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from securefed.deployment.stops import Stop
 from securefed.errors import InputError, SecureFedError
 from securefed.experiments.folder import PLAN, claim
 from securefed.files import write_atomically
 from securefed.rul.plan import Plan
 
 STATUS = "status.json"
+REPORT_SECONDS = 2.0  # from the end of one report to the next
 Say = Callable[[str], None]
 
 
@@ -31,6 +33,7 @@ class Status(BaseModel):
     written: float = 0.0
     uploaded: int = 0  # a site's bytes, which may miss the last seconds before a kill
     downloaded: int = 0
+    stops: dict[str, Stop] = {}  # at the coordinator, the members whose last answer was to stop
 
     @classmethod
     def read(cls, folder: Path) -> "Status":
@@ -48,14 +51,13 @@ class Journal:
         self._due, self._said = 0.0, ""
 
     def report(self, describe: Callable[[], str], *, now: bool = False) -> None:
-        started = time.monotonic()
-        if now or started >= self._due:
+        if now or time.monotonic() >= self._due:
             self.status.text = describe()
             self.save()
             if self.status.text != self._said:
                 self.say(self.status.text)
                 self._said = self.status.text
-            self._due = started + max(2.0, 20 * (time.monotonic() - started))
+            self._due = time.monotonic() + REPORT_SECONDS
 
     def save(self) -> None:
         self.status.written = time.time()

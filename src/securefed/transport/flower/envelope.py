@@ -10,11 +10,14 @@ from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.crypto.keys import digest
+from securefed.transport.pace import pieces
 
 ACTION = "securefed"
 MESSAGE_TYPE = f"query.{ACTION}"
 MEMBER_HEADER = "securefed-member"
+STOPPED_HEADER = "securefed-stopped"  # places in the roster of the members that hold up the run
 MAX_MESSAGE_BYTES = 2**30  # above the largest sum that the protocol allows
+RECORD_BYTES = 2**19
 TTL_SECONDS = 30 * 24 * 3600.0
 
 
@@ -26,16 +29,23 @@ def question(request: bytes, run: int, node: int) -> Message:
 
 
 def content(payload: bytes) -> RecordDict:
-    return RecordDict({ACTION: ConfigRecord({"bytes": payload})})
+    """A stock SuperNode has 30 s to send each record, so a large payload takes many."""
+    parts = enumerate(pieces(payload, RECORD_BYTES) if payload else [b""])
+    return RecordDict({_record_name(index): ConfigRecord({"bytes": part}) for index, part in parts})
 
 
 def payload_of(message: Message) -> bytes | None:
     """None for an error, and for any message that is not securefed's."""
     if message.metadata.message_type != MESSAGE_TYPE or not message.has_content():
         return None
-    record = message.content.config_records.get(ACTION)
-    payload = record.get("bytes") if record else None
-    return payload if isinstance(payload, bytes) else None
+    records, parts = message.content.config_records, []
+    for index in range(len(records)):
+        record = records.get(_record_name(index))
+        part = record.get("bytes") if record else None
+        if not isinstance(part, bytes):
+            return None
+        parts.append(part)
+    return b"".join(parts) if parts else None
 
 
 def refusal(message: Message) -> Message:
@@ -58,6 +68,10 @@ def voucher(word: bytes, roster: Mapping[str, PublicIdentity], *node: bytes | in
                 break
             return name
     return None
+
+
+def _record_name(index: int) -> str:
+    return f"{ACTION}-{index}" if index else ACTION
 
 
 def _name_of(node: tuple[bytes | int, ...]) -> bytes:

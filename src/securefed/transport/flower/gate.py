@@ -2,28 +2,37 @@
 
 Flower serves its Control API, which asks for no credentials, on the nodes' port, and reads a request's body
 before it checks the sender. The gate lets through five Fleet routes, for nodes that a member of the roster
-has vouched for, and decides from the headers alone.
+has vouched for, and decides from the headers alone. It then moves the bodies itself, at the pace that
+pace.py allows, so that Flower sees only whole requests.
 """
 
+import time
 from base64 import b64decode
+from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from http import HTTPStatus
 
 from fastapi import HTTPException, Request, Response
+from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_HEADER, TIMESTAMP_TOLERANCE
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
-from flwr.superlink.routers.fleet.node_auth import authenticate_node
+from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware, authenticate_node
+from starlette.middleware.base import RequestResponseEndpoint
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from securefed.crypto.identity import PublicIdentity
-from securefed.transport.flower.envelope import MAX_MESSAGE_BYTES, MEMBER_HEADER, voucher
+from securefed.transport.flower.envelope import MAX_MESSAGE_BYTES, MEMBER_HEADER, STOPPED_HEADER, voucher
 from securefed.transport.flower.mailroom import Mailroom
+from securefed.transport.pace import paced, pieces
 
 ACTIVATE, PULL, PUSH, *_ = ROUTES = tuple(
     f"/v1/fleet/{route}"
     for route in ("activate-node", "pull-messages", "push-messages", "send-node-heartbeat", "deactivate-node")
 )
 MAX_SMALL_BYTES = 4096  # of every request but a reply
+SIGNATURE_SECONDS = TIMESTAMP_TOLERANCE + 2 * SYSTEM_TIME_TOLERANCE  # the longest that Flower accepts one
 
 
 class Gate:
@@ -36,32 +45,67 @@ class Gate:
     ) -> None:
         self._superlink, self._mailroom = superlink, mailroom
         self._roster, self._coordinator = roster, coordinator
+        self._used: OrderedDict[tuple[bytes, str], float] = OrderedDict()  # signed times, by their arrival
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, mailroom = scope["path"], self._mailroom
-        try:
-            name, key = self._admit(Request(scope))
-            if route == ACTIVATE:
-                mailroom.register(name, key)
-            elif route == PULL and mailroom.member_with(key):
-                await mailroom.wait_for_request(name)
-            if mailroom.member_with(key) != name:  # the site has connected anew in the meantime
-                raise HTTPException(HTTPStatus.CONFLICT)
-            if route == PULL and mailroom.is_released(name):
-                raise HTTPException(HTTPStatus.GONE)
-        except HTTPException as refusal:
-            await Response(status_code=refusal.status_code)(scope, receive, send)
-            return
+        request = Request(scope, receive)
+        # uvicorn closes a connection whose response is left unfinished.
+        with suppress(TimeoutError, ClientDisconnect):
+            try:
+                await self._serve(request, send)
+            except HTTPException as refusal:
+                # Closing spares a site the rest of a refused upload.
+                headers = {"connection": "close"} if scope["path"] == PUSH else {}
+                await Response(status_code=refusal.status_code, headers=headers)(scope, receive, send)
 
-        async def respond(part: Message) -> None:
-            if route == PUSH:  # first, or the site's next pull could find the same request again
-                mailroom.take_reply(name)
-            await send(part)
+    async def _serve(self, request: Request, send: Send) -> None:
+        route, mailroom = request.scope["path"], self._mailroom
+        name, key = self._admit(request)
+        if route == ACTIVATE:
+            mailroom.register(name, key)
+        self._check_node(name, key)
+        with self._transfer(name, int(request.headers["content-length"])):
+            body = await _read(request)
+        if route == PULL:
+            await mailroom.wait_for_request(name)
+        self._check_node(name, key)
+        if route == PULL and mailroom.is_released(name):
+            raise HTTPException(HTTPStatus.GONE)
 
         with mailroom.visit(name, arriving=route == ACTIVATE):
             if route == PULL:
                 mailroom.post_request(name)
-            await self._superlink(scope, receive, respond)
+            if route == PUSH:
+                request.state.uploader = mailroom.node_of(name)
+            start, body = await self._ask_flower(request, body)
+            if route == PUSH:  # before the response, or the site's next pull could find the same request
+                mailroom.take_reply(name)
+        if route == PULL and (stopped := mailroom.stopped):
+            places = ",".join(str(place) for place, member in enumerate(self._roster) if member in stopped)
+            start["headers"] = [*start["headers"], (STOPPED_HEADER.encode(), places.encode())]
+        with self._transfer(name, len(body)):
+            await _write(send, start, body)
+
+    async def _ask_flower(self, request: Request, body: bytes) -> tuple[Message, bytes]:
+        """The start of Flower's response, and its whole body."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+        response: list[Message] = []
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        async def keep(part: Message) -> None:
+            response.append(part)
+
+        await self._superlink(request.scope, receive, keep)
+        return response[0], b"".join(part["body"] for part in response[1:])
+
+    def _transfer(self, name: str, size: int) -> AbstractContextManager[None]:
+        return self._mailroom.transfer(name) if size > MAX_SMALL_BYTES else nullcontext()
+
+    def _check_node(self, name: str, key: bytes) -> None:
+        if self._mailroom.member_with(key) != name:  # the site has connected anew in the meantime
+            raise HTTPException(HTTPStatus.CONFLICT)
 
     def _admit(self, request: Request) -> tuple[str, bytes]:
         """The member behind a request, and the key of its node."""
@@ -82,4 +126,43 @@ class Gate:
         # Flower's own check of the signed time, made early.
         request.state.protobuf_request = ActivateNodeRequest(public_key=key)
         authenticate_node(request)
+        self._use_once(key, headers[TIMESTAMP_HEADER])
         return name, key
+
+    def _use_once(self, key: bytes, signed_time: str) -> None:
+        """A node signs only the time, and Flower would take that signature again for five minutes."""
+        used, now = self._used, time.time()
+        while used and next(iter(used.values())) < now - SIGNATURE_SECONDS:
+            used.popitem(last=False)
+        if (key, signed_time) in used:
+            raise HTTPException(HTTPStatus.UNAUTHORIZED)
+        used[key, signed_time] = now
+
+
+class UploadAuthentication(NodeAuthMiddleware):
+    """Flower's node authentication, except that an upload's signed time counts when the upload begins."""
+
+    async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        uploader = getattr(request.state, "uploader", None)  # the gate has checked this node's signature
+        if uploader and uploader == request.state.protobuf_request.node.node_id:
+            return await call_next(request)
+        return await super().dispatch(request, call_next)
+
+
+async def _read(request: Request) -> bytes:
+    received = []
+    async with paced() as moved:
+        async for piece in request.stream():
+            received.append(piece)
+            moved(len(piece))
+    return b"".join(received)
+
+
+async def _write(send: Send, start: Message, body: bytes) -> None:
+    """In pieces, since uvicorn starts to count a connection as idle once it has been handed the last one."""
+    async with paced() as moved:
+        await send(start)
+        for piece in pieces(body):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            moved(len(piece))
+        await send({"type": "http.response.body"})

@@ -1,7 +1,7 @@
 """The protocol inside an ordinary Flower app, on a SuperLink and SuperNodes that somebody else runs."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
@@ -43,6 +43,13 @@ class GridLink:
     def connected(self) -> set[str]:
         return {name for node, name in self._members.items() if node in self._online}
 
+    def transferring(self) -> set[str]:
+        """A Grid shows only whole messages."""
+        return set()
+
+    def announce(self, stopped: Iterable[str]) -> None:
+        """A stock SuperNode runs none of our code while it waits."""
+
     def release(self, name: str) -> None:
         """A stock SuperNode outlives the run."""
 
@@ -58,8 +65,7 @@ class GridLink:
             elif name := self._members.get(node):
                 if message.has_error() and message.error.code == ErrorCode.NODE_UNAVAILABLE:
                     continue
-                if self._offers.get(name) is request:
-                    del self._offers[name]
+                self._offers.pop(name, None)
                 replies.append((name, reply))
         return replies
 

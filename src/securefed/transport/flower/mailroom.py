@@ -18,28 +18,25 @@ from flwr.supercore.constant import NOOP_FEDERATION_ID, NodeStatus, TaskType
 
 from securefed.transport.flower.envelope import payload_of, question
 
-LONG_POLL_SECONDS = 10.0
-
-
-@dataclass(eq=False)
-class _Offer:
-    request: bytes
-    answered: bool = False
+LONG_POLL_SECONDS = 3.0  # a waiting site reports once in each
+RUN_HEARTBEAT_SECONDS = 10.0
 
 
 @dataclass
 class _Box:
     key: bytes = b""
     node: int = 0
-    offer: _Offer | None = None
-    posted: tuple[str, _Offer] | None = None  # the Flower message that the site is working on
+    request: bytes | None = None
+    posted: str | None = None  # the Flower message that the site is working on
+    replied: bool = False  # and the reply has yet to be collected
+    transfers: int = 0
     released: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def unanswered(self) -> _Offer | None:
-        offer = self.offer
-        return offer if offer and not offer.answered else None
+    def unanswered(self) -> bytes | None:
+        """A request that was written before the site's reply is read may repeat a sum that the site has."""
+        return None if self.replied else self.request
 
 
 class Mailroom:
@@ -47,32 +44,41 @@ class Mailroom:
         self._state, self._loop = state, loop
         self._boxes = {name: _Box() for name in names}
         self._members: dict[bytes, str] = {}
-        self._replies: queue.SimpleQueue[tuple[str, _Offer, bytes]] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
         self._run = self._task = self._visitors = 0
         self._closed = False
+        self.stopped: frozenset[str] = frozenset()
+        loop.call_soon(self._keep_run)
 
     # Called by the coordinator's thread
 
     def offer(self, requests: Mapping[str, bytes | None]) -> None:
         for name, request in requests.items():
-            self._boxes[name].offer = None if request is None else _Offer(request)
+            self._boxes[name].request = request
         self._wake(requests)
 
     def is_asked(self, name: str) -> bool:
-        return self._boxes[name].offer is not None
+        return self._boxes[name].request is not None
 
     def collect(self, timeout: float) -> list[tuple[str, bytes]]:
         try:
-            name, offer, reply = self._replies.get(timeout=timeout)
+            name, reply = self._replies.get(timeout=timeout)
         except queue.Empty:
             return []
-        if self._boxes[name].offer is offer:
-            self._boxes[name].offer = None
+        box = self._boxes[name]
+        box.request = None  # first, since the server's thread may look in between
+        box.replied = False
         return [(name, reply)]
 
     def connected(self) -> set[str]:
         online = {node.node_id for node in self._state.get_node_info(statuses=[NodeStatus.ONLINE])}
-        return {name for name, box in self._boxes.items() if box.node in online}
+        return {name for name, box in self._boxes.items() if box.node in online or box.transfers}
+
+    def transferring(self) -> set[str]:
+        return {name for name, box in self._boxes.items() if box.transfers}
+
+    def announce(self, stopped: Iterable[str]) -> None:
+        self.stopped = frozenset(stopped)
 
     def release(self, name: str) -> None:
         self._boxes[name].released = True
@@ -90,6 +96,9 @@ class Mailroom:
 
     def member_with(self, key: bytes) -> str | None:
         return self._members.get(key)
+
+    def node_of(self, name: str) -> int:
+        return self._boxes[name].node
 
     def is_released(self, name: str) -> bool:
         return self._boxes[name].released
@@ -112,10 +121,21 @@ class Mailroom:
                     await box.changed.wait()
 
     @contextmanager
+    def transfer(self, name: str) -> Iterator[None]:
+        """A large message is a sign of life, and may crowd the site's heartbeats off a slow line."""
+        box = self._boxes[name]
+        box.transfers += 1
+        try:
+            yield
+            self._state.acknowledge_node_heartbeat(box.node, HEARTBEAT_MIN_INTERVAL)
+        finally:
+            box.transfers -= 1
+
+    @contextmanager
     def visit(self, name: str, *, arriving: bool) -> Iterator[None]:
         """Keep the node and Flower's run alive for a request, and tidy up when no request is under way."""
         state = self._state
-        if not state.acknowledge_task_heartbeat(self._task):  # Flower ends a run after a silent minute
+        if not state.acknowledge_task_heartbeat(self._task):
             self._start_run()
         if not arriving:
             state.acknowledge_node_heartbeat(self._boxes[name].node, HEARTBEAT_MIN_INTERVAL)
@@ -132,23 +152,27 @@ class Mailroom:
         """The bytes travel inside the message. As Flower's objects they take nine requests, not two."""
         box = self._boxes[name]
         if box.posted:
-            self._state.delete_messages({box.posted[0]})
+            self._state.delete_messages({box.posted})
             box.posted = None
-        if offer := box.unanswered:
-            message = question(offer.request, self._run, box.node)
+        if request := box.unanswered:
+            message = question(request, self._run, box.node)
             message.metadata.__dict__["_message_id"] = message_id = secrets.token_hex(32)
             self._state.object_store.preregister(self._run, ObjectTree(object_id=message_id))
             self._state.store_message_ins(message)
-            box.posted = message_id, offer
+            box.posted = message_id
 
     def take_reply(self, name: str) -> None:
         box = self._boxes[name]
-        if box.posted:
-            message_id, offer = box.posted
+        if message_id := box.posted:
             for reply in self._state.get_message_res({message_id}, self._run):
                 self._state.delete_messages({message_id})
-                box.posted, offer.answered = None, True
-                self._replies.put((name, offer, payload_of(reply) or b""))
+                box.posted, box.replied = None, True
+                self._replies.put((name, payload_of(reply) or b""))
+
+    def _keep_run(self) -> None:
+        """Flower ends a run after a silent minute, and would then refuse the upload that filled it."""
+        self._state.acknowledge_task_heartbeat(self._task)
+        self._loop.call_later(RUN_HEARTBEAT_SECONDS, self._keep_run)
 
     def _start_run(self) -> None:
         """A run without an app: there is no code on the SuperLink for a node to fetch."""

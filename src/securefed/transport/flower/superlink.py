@@ -17,11 +17,14 @@ from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
 from flwr.superlink.config_loader import SuperLinkLifespanConfig
 from flwr.superlink.main import create_app
+from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import router as fleet_router
+from starlette.middleware import Middleware
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.errors import InputError
-from securefed.transport.flower.gate import Gate
+from securefed.transport import pace
+from securefed.transport.flower.gate import Gate, UploadAuthentication
 from securefed.transport.flower.mailroom import Mailroom
 from securefed.transport.flower.tls import server_context
 
@@ -46,7 +49,7 @@ def superlink(
             access_log=False,
             log_config=None,
             log_level="critical",  # a stranger's requests must not fill the log
-            timeout_keep_alive=60,
+            timeout_keep_alive=int(pace.STALL_SECONDS),
             timeout_graceful_shutdown=1,
         )
         config.load()
@@ -78,7 +81,7 @@ def _flower_app() -> FastAPI:
     app.router.routes.clear()
     app.include_router(fleet_router)
     app.user_middleware = [
-        layer
+        Middleware(UploadAuthentication) if layer.cls is NodeAuthMiddleware else layer
         for layer in app.user_middleware
         if not getattr(layer.cls, "__name__", "").startswith(("Control", "FleetEventLog"))
     ]
@@ -93,4 +96,5 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each response waits 40 ms
+    pace.shorten_queue(listener)  # connections inherit it
     return listener

@@ -11,6 +11,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
+from typing import Any
 
 import httpx
 from flwr.app import Message
@@ -31,6 +32,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.errors import InputError, RunError
+from securefed.transport import pace
 from securefed.transport.flower import envelope
 from securefed.transport.flower.tls import client_context
 
@@ -46,7 +48,10 @@ class Released(Exception):
 
 
 class Connection:
-    """One node, with a fresh key for which the member's identity vouches."""
+    """One node, with a fresh key for which the member's identity vouches.
+
+    `stopped` holds the places in the roster of the members that, as the coordinator says, hold up the run.
+    """
 
     def __init__(self, address: str, identity: Identity, coordinator: PublicIdentity) -> None:
         private, public = generate_key_pairs()
@@ -55,13 +60,15 @@ class Connection:
             f"https://{address}",
             interceptors=[NodeAuthHttpInterceptor(private, public)],
             verify=client_context(coordinator),
+            timeout=pace.STALL_SECONDS,
         )
         http = self._fleet._client
         http.follow_redirects = False  # the coordinator must not send a site anywhere else
-        http.event_hooks = {"response": [_check_size]}
+        http.event_hooks = {"request": [_send_in_pieces], "response": [_check_size, self._note_stopped]}
         word = envelope.vouch(identity, coordinator.key, self._key)
         http.headers[envelope.MEMBER_HEADER] = b64encode(word).decode()
         self._closing = threading.Event()
+        self.stopped: frozenset[int] = frozenset()
 
     def __enter__(self) -> "Connection":
         try:
@@ -103,6 +110,11 @@ class Connection:
                 )
             )
 
+    def _note_stopped(self, response: httpx.Response) -> None:
+        if response.request.url.path.endswith("/pull-messages"):
+            places = response.headers.get_list(envelope.STOPPED_HEADER, split_commas=True)
+            self.stopped = frozenset(map(int, places))
+
     def _beat(self) -> None:
         """Lets the coordinator tell a slow site from a missing one."""
         request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
@@ -133,6 +145,25 @@ class Connection:
             raise Disconnected(f"{where} cannot be reached ({type(error).__name__})") from None
         except (ValueError, TypeError):
             raise Disconnected(f"{where} sends what is not a Flower message") from None
+
+
+class _Pieces(httpx.SyncByteStream):
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def __iter__(self) -> Iterator[bytes]:
+        return pace.pieces(self._content)
+
+
+def _send_in_pieces(request: httpx.Request) -> None:
+    """httpx's time-out covers one write, which would otherwise be the whole body."""
+    request.stream = _Pieces(request.content)
+    request.extensions["trace"] = _on_connect
+
+
+def _on_connect(event: str, details: dict[str, Any]) -> None:
+    if event == "connection.connect_tcp.complete":
+        pace.shorten_queue(details["return_value"].get_extra_info("socket"))
 
 
 def _check_size(response: httpx.Response) -> None:
