@@ -1,5 +1,6 @@
 """Whole runs over Flower with TLS on loopback, each party in its own process."""
 
+import shutil
 import signal
 from itertools import count
 
@@ -70,6 +71,30 @@ def test_a_masked_run_outlives_a_killed_site_and_a_killed_coordinator(tmp_path, 
         files = [tmp_path / party, *(path for path in (tmp_path / party).rglob("*") if path.is_file())]
         assert [path for path in files if path.stat().st_mode & 0o077] == []
     start(deployment, first).ends_with(0)  # a finished site needs no coordinator
+
+
+def test_a_lost_run_folder_is_reported_and_no_site_gives_up_its_state(tmp_path, start):
+    deployment = Deployment(tmp_path, rounds=4)
+    first, *others = deployment.names
+    site = start(deployment, first, killed_in_round=2)
+    sites, hub = [start(deployment, name) for name in others], start(deployment, "hub")
+    site.ends_with(KILLED)
+    folder = deployment.folder(first)
+    folder.rename(tmp_path / "mislaid")
+
+    start(deployment, first).ends_with(1)
+    words = f"'{first}' has lost its run folder. The run cannot go on without it (dropouts = 0)."
+    hub.wait_for(words)
+    for text in (hub.output, "".join(status(tmp_path / "hub"))):
+        assert words in text
+        assert "restore nothing from a backup, and start a new run" in text
+
+    shutil.rmtree(folder)
+    (tmp_path / "mislaid").rename(folder)
+    for party in (start(deployment, first), *sites, hub):
+        party.ends_with(0)
+    assert_as_in_process(deployment)
+    assert "lost" not in Status.read(deployment.folder("hub")).text
 
 
 def test_a_ckks_run_goes_on_once_a_differing_plan_is_mended(tmp_path, start):

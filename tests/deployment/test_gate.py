@@ -21,6 +21,7 @@ from flwr.supercore.protobuf.translation import PROTOBUF_REQUEST_TYPES
 from flwr.superlink.main import create_app
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from slow_lines import open_hub
 
 from securefed.crypto.identity import Identity
 from securefed.errors import InputError
@@ -223,6 +224,19 @@ def test_large_messages_pass_and_leave_nothing_behind_even_after_flower_ended_it
     assert hub.link.connected() == set()
     assert hub.state.num_message_ins() == hub.state.num_message_res() == 0
     assert len(hub.state.object_store) == len(hub.state._object_push_sessions) == 0
+
+
+def test_a_waiting_site_hears_which_other_members_hold_up_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(mailroom, "LONG_POLL_SECONDS", 0.01)
+    members = {name: Identity.generate() for name in "abc"}
+    with (
+        open_hub(tmp_path, {name: own.public for name, own in members.items()}) as hub,
+        Connection(hub.address, members["b"], hub.key) as connection,
+    ):
+        for stopped, places in (("abc", {0, 2}), ("b", set()), ("c", {2}), ("", set())):
+            hub.link.announce(stopped)
+            connection.exchange(pytest.fail)
+            assert connection.stopped == places
 
 
 def test_a_busy_site_keeps_beating(hub, monkeypatch):

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 from securefed.deployment.journal import STATUS, Status, in_use
 from securefed.deployment.keys import load_key
 from securefed.deployment.site import KEY_FILE, SITE_FILE, Site, within
+from securefed.deployment.spending import describe_ledger
 from securefed.errors import InputError
 
 
@@ -43,16 +43,8 @@ def _runs(home: Path) -> Iterator[str]:
 
 
 def _site(site: Site, home: Path) -> Iterator[str]:
-    policy = site.policy
     yield f"Site {site.name!r}, fingerprint {load_key(within(home, site.key)).public.fingerprint}"
-    with closing(site.open_ledger(home)) as ledger:
-        runs = len({entry.run for entry in ledger.entries()})
-        yield (
-            f"Ledger: epsilon {ledger.epsilon():.3g} counted against the cap of {policy.epsilon:g} "
-            f"at delta {policy.delta:g}, in {runs} private run{'s' * (runs != 1)}"
-        )
-    if "no-dp" in policy.allow:
-        yield "This site allows runs without differential privacy, which no ledger can count."
+    yield from describe_ledger(site, home)
 
 
 def _plan(path: Path) -> Iterator[str]:

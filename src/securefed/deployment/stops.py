@@ -13,7 +13,8 @@ _CAUSES: dict[Stop, str] = {
 }
 _NEW_RUN = (
     "restore nothing from a backup, and start a new run: "
-    "end every `serve` and `join`, give the plan a new `name`, and run them again"
+    "end every `serve` and `join`, give the plan a new `name`, and run them again. "
+    "In a private run, `securefed ledger` frees the budget that the old run holds at a site"
 )
 
 

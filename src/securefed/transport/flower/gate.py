@@ -80,7 +80,7 @@ class Gate:
             start, body = await self._ask_flower(request, body)
             if route == PUSH:  # before the response, or the site's next pull could find the same request
                 mailroom.take_reply(name)
-        if route == PULL and (stopped := mailroom.stopped):
+        if route == PULL and (stopped := mailroom.stopped - {name}):
             places = ",".join(str(place) for place, member in enumerate(self._roster) if member in stopped)
             start["headers"] = [*start["headers"], (STOPPED_HEADER.encode(), places.encode())]
         with self._transfer(name, len(body)):

@@ -17,7 +17,6 @@ from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan
 from flwr.superlink.config_loader import SuperLinkLifespanConfig
 from flwr.superlink.main import create_app
-from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import router as fleet_router
 from starlette.middleware import Middleware
 
@@ -81,9 +80,9 @@ def _flower_app() -> FastAPI:
     app.router.routes.clear()
     app.include_router(fleet_router)
     app.user_middleware = [
-        Middleware(UploadAuthentication) if layer.cls is NodeAuthMiddleware else layer
+        Middleware(UploadAuthentication) if name == "NodeAuthMiddleware" else layer
         for layer in app.user_middleware
-        if not getattr(layer.cls, "__name__", "").startswith(("Control", "FleetEventLog"))
+        if not (name := getattr(layer.cls, "__name__", "")).startswith(("Control", "FleetEventLog"))
     ]
     return app
 
