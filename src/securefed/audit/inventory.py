@@ -82,7 +82,7 @@ def _sites(transcript: Transcript, sites: Sequence[Path]) -> Check:
         try:
             compared = transcript.compare(site)
         except InputError as error:
-            faults.append(f"A site's record does not belong to this transcript: {error}.")
+            faults.append(f"A site's record cannot be compared with this transcript: {error}.")
             continue
         matching += compared.matching
         faults += [

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError
 
@@ -36,7 +36,7 @@ class Table(Signable):
 
 
 class Fitting(Table):
-    always_signed = (
+    always_signed: ClassVar[tuple[str, ...]] = (
         *("seed", "rounds", "local_epochs", "batch_size", "learning_rate", "weight_decay", "momentum"),
         *("schedule", "average", "validation"),
     )
@@ -56,7 +56,7 @@ class Fitting(Table):
 class Growing(Fitting):
     """For boosted trees, `rounds` is the number of trees. Each takes `depth` sums."""
 
-    always_signed = (*Fitting.always_signed, "depth", "bins", "feature_share")
+    always_signed: ClassVar[tuple[str, ...]] = (*Fitting.always_signed, "depth", "bins", "feature_share")
 
     depth: int = Field(default=4, ge=1, le=8)
     bins: int = Field(default=32, ge=2, le=256)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from securefed.errors import InputError
 from securefed.learning.settings import Fitting, Privacy, Table
@@ -10,7 +10,7 @@ from securefed.protocol.rules import Rules
 
 
 class Setup(Table):
-    always_signed = ("training", "aggregation", "privacy")
+    always_signed: ClassVar[tuple[str, ...]] = ("training", "aggregation", "privacy")
 
     training: Fitting = Fitting()
     aggregation: Rules = Rules()

@@ -127,9 +127,8 @@ class Store:
                 self._execute("ROLLBACK")
 
     def drop_history(self) -> None:
-        """Commit, and leave nothing in the files of any value that was replaced or deleted."""
+        """After a commit, leave nothing in the files of any value that was replaced or deleted."""
         if self.durable:
-            self.commit()
             # secure_delete misses the copies that SQLite leaves behind when it moves rows between pages.
             self._execute("VACUUM")
             if self._select("PRAGMA wal_checkpoint(TRUNCATE)") != [0]:

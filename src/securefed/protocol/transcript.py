@@ -140,7 +140,12 @@ class Transcript:
             check_structure(db, path)
             if document != self.charter.document:
                 raise InputError(f"{path} belongs to another plan: {self.charter.difference(document)}")
-        record = (self._entry(*row) for row in _rows(path, None, payloads=False))
+        try:
+            record = [self._entry(*row) for row in _rows(path, None, payloads=False)]
+            for entry in record:
+                self._check_bytes(entry)
+        except Refusal as refusal:
+            raise InputError(f"{path} is damaged: {refusal}") from None
         sent = {(entry.round, entry.kind): entry for entry in record}
         names = {entry.sender for entry in sent.values()}
         seen = {(e.round, e.kind): e for e in self.entries(payloads=False) if e.sender in names}
