@@ -53,6 +53,12 @@ def test_kills_before_and_after_any_commit_lose_nothing(rules, tmp_path, monkeyp
         if chance.random() < 0.2:
             raise Killed
 
+    def restart(name):
+        """A start commits too, when it erases the keys of a run that is over."""
+        while True:
+            with suppress(Killed):
+                return sites.restart(name)
+
     monkeypatch.setattr(Store, "commit", fragile_commit)
     while requests := sites.coordinator.requests():
         name = running = chance.choice(list(requests))
@@ -65,10 +71,10 @@ def test_kills_before_and_after_any_commit_lose_nothing(rules, tmp_path, monkeyp
                 raise Killed
         except Killed:
             kills += 1
-            sites.restart(running)
+            restart(running)
     assert kills > 10
     for name in expected:
-        sites.restart(name)
+        restart(name)
         assert sites.clients[name].done
         assert np.array_equal(sites.learners[name].totals, expected[name].totals)
     verified = Transcript(tmp_path / "coordinator").verify()

@@ -12,7 +12,7 @@ from securefed.deployment.site import Site, split_address
 from securefed.errors import InputError, RunError
 from securefed.experiments.result import Result
 from securefed.protocol.client import LostFolder
-from securefed.protocol.refusals import Ended, PlanMismatch, Refusal
+from securefed.protocol.refusals import PlanMismatch, Refusal
 from securefed.rul.resolve import warnings_of
 from securefed.transport.flower.supernode import Connection, Disconnected, Released
 
@@ -53,8 +53,8 @@ def _take_part(participant: Participant, address: str, coordinator: PublicIdenti
         nonlocal leave_at
         if isinstance(error := client.error, PlanMismatch):
             raise InputError(str(error))
-        if isinstance(error, Ended):
-            raise RunError(f"{error}; this site has left the run for good")
+        if client.ended and (error or trouble):
+            raise RunError(f"{client.ended}; this site has left the run for good")
         if isinstance(error, LostFolder):
             raise RunError(participant.explain_lost_folder())
         if error and not isinstance(error, Refusal):

@@ -52,27 +52,29 @@ class LedgerFile:
             yield unread
             self._unread = self._added
             return
-        with self._failing_as(failure):
-            with _locked(self.path) as db:
-                self._read(db)
-                unread, self._unread = self._unread, []
-                yield unread
-                _append(db, self._added, self._hash)
+        with self._failing_as(failure), _locked(self.path) as db:
+            self._read(db)
+            unread, self._unread = self._unread, []
+            yield unread
             if self._added:
-                self._write_id(self.path, self._count + len(self._added))
+                _append(db, self._added, self._hash)
+                # The id file must never be ahead of the ledger. It may lag, so it is not flushed to disk.
+                db.execute("COMMIT")
+                db.execute("BEGIN IMMEDIATE")
+                with id_file(self.path).open("r+b") as file:
+                    file.write(self._id_text(self._count + len(self._added)))
 
     def add(self, kind: str, **fields: Any) -> None:
         self._added.append({"kind": kind, **fields})
 
     def _open(self, path: Path, create: bool, expected_id: str | None) -> None:
-        # The id file is read first and written last, so it is never ahead of a sound ledger.
-        known_id, known_count = _read_id(path)
+        is_new = create and not id_file(path).exists()  # asked first, since a new ledger is made first
         if not path.exists():
-            if known_id or not create:
+            if not is_new:
                 raise InputError(f"{path} is missing, and with it the record of spent privacy: put it back")
             self._create(path)
         if not path.stat().st_size:
-            advice = "put the ledger back" if known_id or not create else "delete it if it never held one"
+            advice = "delete it if it never held one" if is_new else "put the ledger back"
             raise InputError(f"{path} is empty, so it is no privacy ledger: {advice}")
         with _locked(path) as db:
             version = db.execute("PRAGMA user_version").fetchone()[0]
@@ -84,12 +86,13 @@ class LedgerFile:
                 _start(db, self.id, _take_format_1(db))
             self._read(db)
             self.id = self._unread.pop(0)["id"]
+            known_id, known_count = _read_id(path)
             if {known_id, expected_id} - {None, self.id}:
                 raise InputError(f"{path} is another ledger than the one that was there: put that one back")
         if self._count < known_count:
             raise InputError(f"{path} is an older copy, which may lack charges: put the latest one back")
         if known_id is None:
-            self._write_id(path, self._count)
+            write_atomically(id_file(path), self._id_text(self._count))
 
     def _create(self, path: Path) -> None:
         """Make it under another name, so that neither a crash nor another process finds it half made."""
@@ -116,8 +119,9 @@ class LedgerFile:
         self._unread += [json.loads(text) for _, text in rows]
         self._count, self._hash = count, digest
 
-    def _write_id(self, path: Path, count: int) -> None:
-        write_atomically(id_file(path), json.dumps({"id": self.id, "records": count}).encode())
+    def _id_text(self, count: int) -> bytes:
+        """Always of one length, so that it can be overwritten in place."""
+        return json.dumps({"id": self.id, "records": count}).ljust(80).encode()
 
     @contextmanager
     def _failing_as(self, failure: type[Exception]) -> Iterator[None]:

@@ -132,7 +132,8 @@ class Client:
                 return reply
             except Exception as error:
                 self.error = error
-                _drop_locals(error)
+                if not self._memory.exchange_key:
+                    _drop_locals(error)
                 return self._stop(error, request)
             finally:
                 self._handling = False
@@ -236,14 +237,16 @@ class Client:
 
     def _wind_up(self) -> None:
         """Erase the run's keys, and free its budget. After a crash in here, the next start does it again."""
-        if self._memory.exchange_key:
-            self._erase_keys()
-            if self._memory.ended:
-                self._forget_replies()
-            self._commit()
-        self._store.drop_history()
-        if self._account:
-            self._account.free(for_good=True)
+        try:
+            if self._memory.exchange_key:
+                self._erase_keys()
+                if self._memory.ended:
+                    self._forget_replies()
+                self._commit()
+            self._store.drop_history()
+        finally:
+            if self._account:
+                self._account.free(for_good=True)
 
     def _erase_keys(self) -> None:
         self._session.erase_keys()
@@ -417,7 +420,7 @@ def _drop_locals(error: BaseException | None) -> None:
     """The frames of an error that is kept would keep the keys that they worked with."""
     while error:
         traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+        error = error.__cause__
 
 
 def _unpack(saved: bytes) -> Any:
