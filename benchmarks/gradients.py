@@ -13,6 +13,7 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
 from securefed.dp.gradients import ClippedGradients
+from securefed.dp.sampling import asset_ids
 
 STEPS, FEATURES, CLIP, REPEATS = 220, 24, 0.1, 5
 LAYERS = {"LSTM": (nn.LSTM, DPLSTM, 128), "GRU": (nn.GRU, DPGRU, 32)}
@@ -47,8 +48,12 @@ def step_of(method: str, layer: str, batch: int, steps: int = STEPS) -> Callable
     if method == "securefed":
         # The slower setting, which is the one for a user's own module.
         clipped = ClippedGradients(net, losses, separable=False)
+        clipped.check(inputs[:1], targets[:1])
+        ids = asset_ids([f"engine {number}" for number in range(batch)])
         sizes = [weight.numel() for weight in weights]
-        return lambda: dict(zip(names, clipped.sum(inputs, targets, CLIP)[0].split(sizes), strict=True))
+        return lambda: dict(
+            zip(names, clipped.sum(inputs, targets, CLIP, ids=ids)[0].split(sizes), strict=True)
+        )
 
     twin = Net(opacus_layer, size)
     twin.load_state_dict(net.state_dict(), strict=False)  # Opacus has a second name for each weight

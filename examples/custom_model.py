@@ -12,11 +12,12 @@ def fleet(assets):  # one item an asset: its readings, and the RUL at each of th
 
 module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
 loss = torch.nn.MSELoss()
-identities = {name: securefed.Identity.generate() for name in ("north", "south", "west")}
-members = {name: identity.public for name, identity in identities.items()}
+keys = {name: securefed.Identity.generate() for name in ("north", "south", "west")}
+members = {name: identity.public for name, identity in keys.items()}
 agreement = securefed.Agreement.draft(module, members, rounds=60, learning_rate=0.03, epsilon=3, assets=600)
 
-clients = {name: securefed.Client(agreement, identities[name], module, loss, fleet(200)) for name in members}
+allow = ["no-ledger"]  # for simulated data only: a real site passes its ledger
+clients = {n: securefed.Client(agreement, keys[n], module, loss, fleet(200), allow=allow) for n in members}
 coordinator = securefed.Coordinator(agreement)
 while not coordinator.done:
     for name, request in coordinator.requests().items():

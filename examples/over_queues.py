@@ -26,7 +26,7 @@ def site(name, inbox, outbox):
             print(f"{name}: round {progress.round} of {progress.rounds}, loss {progress.loss:.4f}\n", end="")
 
     client = securefed.Client(
-        agreement, identity, build_module(), torch.nn.MSELoss(), simulated, on_round=show
+        agreement, identity, build_module(), torch.nn.MSELoss(), simulated, allow=["no-dp"], on_round=show
     )
     while not client.done:
         outbox.put(client.handle(inbox.get()))

@@ -35,7 +35,7 @@ def embedded_parties():
         for name in "abc":
             identity = securefed.Identity.load(f"embedded/{name}.pem")
             client = securefed.Client(
-                agreement, identity, small_module(), loss, data, folder=f"embedded/{name}"
+                agreement, identity, small_module(), loss, data, folder=f"embedded/{name}", allow=["no-dp"]
             )
             clients[name] = stack.enter_context(client)
         yield stack.enter_context(securefed.Coordinator(agreement, folder="embedded/server")), clients

@@ -252,7 +252,9 @@ def test_an_embedded_run(tmp_path):
     members = {name: identity.public for name, identity in identities.items()}
     agreement = securefed.Agreement.draft(module, members, rounds=3, epsilon=2, assets=6)
     clients = {
-        name: securefed.Client(agreement, identity, module, torch.nn.MSELoss(), data)
+        name: securefed.Client(
+            agreement, identity, module, torch.nn.MSELoss(), data, allow=["no-dp", "no-ledger"]
+        )
         for name, identity in identities.items()
     }
     with securefed.Coordinator(agreement, folder=tmp_path) as server:

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from securefed.dp import gradients
-from securefed.dp import recurrent as recurrent_layers
-from securefed.dp.gradients import ClippedGradients, check_module
+from securefed.dp.gradients import ClippedGradients
+from securefed.dp.layers import check_module
 from securefed.dp.sampling import AssetRandomness, asset_ids
 from securefed.errors import InputError
 
@@ -150,7 +150,8 @@ def one_by_one(build, module, inputs, targets, lengths):
     return torch.stack(rows), torch.tensor(each_loss, dtype=torch.float64)
 
 
-def assert_equal_to_one_by_one(build, lengths, *, separable, dtype=torch.float32, tell_lengths=True):
+def assert_equal_to_one_by_one(build, lengths, *, separable, dtype=torch.float32):
+    """Assets shorter than the longest are padded. Returns how many assets passed at once."""
     module = build().to(dtype)
     inputs, targets = batch(lengths, dtype)
     each, expected_losses = one_by_one(build, module, inputs, targets, lengths)
@@ -159,30 +160,27 @@ def assert_equal_to_one_by_one(build, lengths, *, separable, dtype=torch.float32
     before = copy.deepcopy(module.state_dict())
 
     clipped = ClippedGradients(module, losses, separable=separable)
-    total, found_losses = clipped.sum(inputs, targets, clip, lengths=lengths if tell_lengths else None)
+    total, found_losses = clipped.sum(inputs, targets, clip)
 
     tolerance = 2e-5 if dtype == torch.float32 else 1e-12
     assert (total - expected).norm() <= tolerance * clip
     torch.testing.assert_close(found_losses, expected_losses, rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in module.parameters())
-    return clipped
+    return clipped.slots(inputs, targets)
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("length", [1, 7])
 @pytest.mark.parametrize("name", ANY)
-def test_a_users_module_gives_one_by_one_gradients_on_ragged_lengths(name):
-    clipped = assert_equal_to_one_by_one(ANY[name], [7, 4, 7, 1, 4, 7, 9], separable=False)
-    assert clipped._vectorises or name not in VECTORISED
+def test_a_users_module_gives_one_by_one_gradients(name, length):
+    slots = assert_equal_to_one_by_one(ANY[name], [length] * 6, separable=False)
+    assert slots > 1 or name not in VECTORISED
 
 
-@pytest.mark.parametrize("tell_lengths", [True, False])
 @pytest.mark.parametrize("name", CAUSAL)
-def test_padded_and_unpadded_sequences_agree(name, tell_lengths):
-    clipped = assert_equal_to_one_by_one(
-        CAUSAL[name], [7, 2, 12, 1], separable=True, tell_lengths=tell_lengths
-    )
-    assert clipped._vectorises
+def test_padded_and_unpadded_sequences_agree(name):
+    assert assert_equal_to_one_by_one(CAUSAL[name], [7, 2, 12, 1], separable=True) > 1
 
 
 @given(
@@ -196,20 +194,19 @@ def test_recurrent_layers_of_any_shape_are_exact(kind, layers, bias, two_way, le
     def build():
         return recurrent(kind, num_layers=layers, bias=bias, bidirectional=two_way)
 
-    assert_equal_to_one_by_one(build, lengths, separable=not two_way, dtype=torch.float64)
+    lengths = [max(lengths)] * len(lengths) if two_way else lengths
+    assert assert_equal_to_one_by_one(build, lengths, separable=not two_way, dtype=torch.float64) > 1
 
 
 @pytest.mark.parametrize("name", ["lstm", "deep lstm without bias", "two-way lstm", "states"])
-def test_a_wide_lstm_gives_the_same_gradients_from_the_fused_kernel(monkeypatch, name):
-    monkeypatch.setattr(recurrent_layers, "FUSED_FROM", (1, 1))
-    monkeypatch.setattr(recurrent_layers, "_Lstm", None)
-    assert assert_equal_to_one_by_one(ANY[name], [6, 6, 3, 6], separable=False)._vectorises
+def test_a_long_lstm_gives_the_same_gradients_from_the_fused_kernel(name):
+    assert assert_equal_to_one_by_one(ANY[name], [48] * 3, separable=False) == 1
 
 
-def test_a_batch_too_large_for_one_pass_gives_the_same_sum(monkeypatch):
-    monkeypatch.setattr(gradients, "VALUES_A_PASS", 1100)
-    monkeypatch.setattr(gradients, "VALUES_A_CLIP", 450)
-    assert_equal_to_one_by_one(CAUSAL["lstm"], [5, 3, 8, 2, 9, 4, 4, 6, 1, 7, 3], separable=True)
+def test_more_assets_than_slots_give_the_same_sum(monkeypatch):
+    monkeypatch.setattr(gradients, "MOST_SLOTS", 8)
+    monkeypatch.setattr(gradients, "PASSES_A_SUBTOTAL", 2)
+    assert assert_equal_to_one_by_one(CAUSAL["lstm"], [5, 3, 8, 2, 9, 4, 4] * 3, separable=True) == 8
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30, 1e15])
@@ -231,33 +228,10 @@ def test_a_gradient_whose_square_overflows_float32_is_clipped_not_dropped():
     assert total.norm().item() == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize("name", ["mlp", "lstm", "convgru"])
-def test_float32_error_in_a_large_fleet_stays_within_its_part_of_the_allowance(name):
-    clipped = ClippedGradients(CAUSAL[name](), losses, separable=True)
-    inputs, targets = batch([20] * 5000)
-    (whole, _), (without, _) = (clipped.sum(inputs[first:], targets[first:] + 3, 0.01) for first in (0, 1))
-    assert (whole - without).norm().item() == pytest.approx(0.01, rel=4e-5)
-
-
-def test_the_asset_that_changes_a_wide_lstms_kernel_moves_the_sum_by_one_clip(monkeypatch):
-    fused, calls = recurrent_layers._fused_lstm, []
-    monkeypatch.setattr(recurrent_layers, "SCAN_FROM", 24)
-    monkeypatch.setattr(recurrent_layers, "_fused_lstm", lambda *own: calls.append(1) or fused(*own))
-    module = Net(lambda net, rows: net.layer(rows)[0], 96, layer=nn.LSTM(WIDTH, 96, batch_first=True))
-    clipped = ClippedGradients(module, losses, separable=True)
-    inputs, targets = batch([48] * 24)
-    whole, _ = clipped.sum(inputs, targets + 3, 0.01)
-    calls.clear()
-    without, _ = clipped.sum(inputs[1:], targets[1:] + 3, 0.01)
-    clipped.sum(inputs, targets, 0.01)
-    assert len(calls) == 23
-    assert (whole - without).norm().item() == pytest.approx(0.01, rel=4e-5)
-
-
 def test_an_empty_batch_sums_to_zero():
     module = CAUSAL["lstm"]()
     total, found = ClippedGradients(module, losses, separable=True).sum(
-        torch.empty(0, 4, WIDTH), torch.empty(0, 4), 1.0, lengths=[]
+        torch.empty(0, 4, WIDTH), torch.empty(0, 4), 1.0
     )
     assert total.tolist() == [0] * sum(p.numel() for p in module.parameters())
     assert found.shape == (0,)
@@ -289,16 +263,16 @@ def test_dropout_is_keyed_by_asset_and_step(name):
     randomness, ids, generator = AssetRandomness(b"key"), asset_ids("abcd"), torch.get_rng_state()
 
     def total(assets, step):
-        def draws(places, purpose, count):
-            return randomness.uniform(ids[assets][places], step, purpose, count)
+        def draws(own, purpose, count):
+            return randomness.uniform(own, step, purpose, count)
 
-        return clipped.sum(inputs[assets], targets[assets], 1.0, draws=draws)[0]
+        return clipped.sum(inputs[assets], targets[assets], 1.0, ids=ids[assets], draws=draws)[0]
 
     together = total([0, 1, 2, 3], step=1)
-    torch.testing.assert_close(together, total([3, 0, 1], 1) + total([2], 1), rtol=0, atol=1e-5)
+    torch.testing.assert_close(together, total([3, 0, 1], 1) + total([2], 1), rtol=0, atol=1e-12)
     assert (together - total([0, 1, 2, 3], step=2)).norm() > 0.01
     assert torch.equal(generator, torch.get_rng_state())
-    assert clipped._vectorises
+    assert clipped.slots(inputs, targets) > 1
 
 
 def test_assets_that_pass_one_at_a_time_draw_only_their_own_dropout():
@@ -308,8 +282,9 @@ def test_assets_that_pass_one_at_a_time_draw_only_their_own_dropout():
         drawn.extend(places)
         return torch.rand(len(places), count, generator=torch.Generator()).numpy()
 
-    ClippedGradients(module, losses, separable=False).sum(*batch([6] * 5), 1.0, draws=draws)
-    assert drawn == [0, 1, 2, 3, 4]
+    ids = asset_ids("abcde")
+    ClippedGradients(module, losses, separable=False).sum(*batch([6] * 5), 1.0, ids=ids, draws=draws)
+    assert drawn == list(ids)
 
 
 def test_dropout_drops_its_share_and_scales_the_rest():
@@ -324,13 +299,13 @@ def test_dropout_drops_its_share_and_scales_the_rest():
 
 def test_other_randomness_is_refused():
     clipped = ClippedGradients(Net(lambda net, x: x + torch.randn_like(x), WIDTH), losses, separable=False)
-    with pytest.raises(InputError, match=r"\(Net\) draws from torch's generator"):
+    with pytest.raises(InputError, match=r"\(Net\) or its loss draws from torch's generator"):
         clipped.check(*batch([4, 4]))
 
 
 def test_weights_that_a_copy_of_the_module_cannot_follow_are_refused():
     module = Net(lambda _, x: module.layer(x), WIDTH, layer=nn.Linear(WIDTH, WIDTH))
-    with pytest.raises(InputError, match=r"layer\.weight is used from outside"):
+    with pytest.raises(InputError, match=r"parameter of shape \(3,.*from outside"):
         ClippedGradients(module, losses, separable=False).check(*batch([4, 4]))
 
 
@@ -359,7 +334,7 @@ def test_an_unsafe_layer_is_refused_by_name(build, cause):
         ClippedGradients(module, losses, separable=False)
 
 
-def test_a_public_buffer_is_accepted_and_never_takes_in_data():
+def test_a_public_buffer_never_takes_in_data_and_is_refused_if_it_tries():
     def body(net, rows):
         net.scaler.mean += rows.mean((0, 1))
         return rows - net.scaler.mean
@@ -369,3 +344,5 @@ def test_a_public_buffer_is_accepted_and_never_takes_in_data():
     check_module(module)
     ClippedGradients(module, losses, separable=False).sum(*batch([4, 4]), 1.0)
     assert not module.scaler.mean.any()
+    with pytest.raises(InputError, match=r"'scaler\.mean' is declared public, but changes"):
+        ClippedGradients(module, losses, separable=False).check(*batch([4, 4]))

@@ -21,7 +21,7 @@ def items(count, rows=4):
 def learner_of(module, loss, data, **options):
     members = {name: identity.public for name, identity in IDENTITIES.items()}
     agreement = securefed.Agreement.draft(module, members, epsilon=3, assets=50, clip=CLIP, **options)
-    return securefed.Client(agreement, IDENTITIES["a"], module, loss, data)._learner
+    return securefed.Client(agreement, IDENTITIES["a"], module, loss, data, allow=["no-ledger"])._learner
 
 
 class CentredOnFirstBatch(nn.Linear):
@@ -54,7 +54,7 @@ def test_state_in_a_module_or_loss_carries_no_asset_into_the_others_gradients(la
 def test_a_loss_with_constants_is_still_taken_for_many_assets_at_once():
     learner = learner_of(nn.Linear(3, 1), nn.BCEWithLogitsLoss(pos_weight=torch.tensor([2.0])), items(5))
     assert learner.contribute().any()
-    assert learner._gradients._vectorises
+    assert learner._gradients.slots(torch.ones(1, 4, 3), torch.ones(1, 4, 1)) > 1
 
 
 class JittersInTraining(nn.Linear):
@@ -67,10 +67,22 @@ def test_a_module_is_checked_as_it_will_be_trained():
         learner_of(JittersInTraining(3, 1).eval(), nn.MSELoss(), items(5))
 
 
-@pytest.mark.parametrize("count", [3, 4])
-def test_a_client_that_is_the_unit_does_not_stop_because_of_its_data(count):
-    """Batch normalisation fails on a batch of one, which an odd number of items leaves over."""
-    module = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Linear(2, 1))
-    data = [(inputs[0], targets[0]) for inputs, targets in items(count)]
-    learner = learner_of(module, nn.MSELoss(), data, unit="client", batch_size=2)
-    assert learner.contribute().any() == (count == 4)
+def test_state_outside_the_module_is_refused():
+    seen = []
+
+    def loss(outputs, targets):
+        seen.append(1)
+        return (outputs - targets + len(seen)).square()
+
+    with pytest.raises(InputError, match="two different gradients"):
+        learner_of(nn.Linear(3, 1), loss, items(5))
+
+
+def test_a_client_that_is_the_unit_does_not_stop_because_of_its_data():
+    data = [(torch.zeros(4, 3), torch.rand(4, 1)) for _ in range(3)]
+    module = nn.Linear(3, 1)
+    nn.init.constant_(module.bias, 0.5)
+    learner = learner_of(module, nn.BCELoss(), data, unit="client")
+    assert learner.contribute().any()
+    learner.weights += 9  # Outputs above 1 are an error for this loss.
+    assert not learner.contribute().any()

@@ -37,6 +37,7 @@ def ragged(name):
 
 
 def client(agreement, name="a", module=None, data=None, **options):
+    options = {"allow": ["no-dp", "no-ledger"]} | options
     return Client(
         agreement, IDENTITIES[name], module or BothWays(), nn.MSELoss(), data or ragged(name), **options
     )
@@ -138,8 +139,8 @@ def test_other_starting_weights_are_refused_by_name():
 
 def test_a_ledger_is_charged_and_refuses_what_its_policy_forbids(tmp_path):
     ledger = securefed.Ledger(tmp_path / "ledger", securefed.Policy(cap=4))
-    with pytest.raises(InputError, match="requires differential privacy"):
-        client(Agreement.draft(BothWays(), MEMBERS), ledger=ledger)
+    with pytest.raises(InputError, match="no differential privacy"):
+        client(Agreement.draft(BothWays(), MEMBERS), ledger=ledger, allow=[])
     agreement = Agreement.draft(BothWays(), MEMBERS, rounds=2, epsilon=3, assets=12)
     clients = {name: client(agreement, name, ledger=ledger if name == "a" else None) for name in MEMBERS}
     drive(Coordinator(agreement), clients)
@@ -160,7 +161,7 @@ def test_a_ledger_is_charged_and_refuses_what_its_policy_forbids(tmp_path):
         ({}, {"ledger": "ledger.sqlite"}, "must be a securefed.Ledger"),
         ({}, {"device": "cuda:99"}, "cuda:99"),
         ({"personal": ["tail"]}, {}, "'tail'"),
-        ({"aggregation": "plain"}, {}, "allow_plain"),
+        ({"aggregation": "plain"}, {}, 'allow=.*"plain"'),
         ({"epsilon": 3}, {}, "assets is missing"),
         ({"epsilon": 3, "assets": 2}, {}, "more than privacy.assets"),
         ({"epsilon": 3, "assets": 9, "noise_seed": 1}, {}, "simulations only"),

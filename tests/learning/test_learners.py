@@ -5,10 +5,11 @@ from small_fleets import make_federation, same_tensors, sum_to_the_end
 from torch import nn
 
 from securefed import InputError, RunError
+from securefed.dp.generator import OwnGenerator
 from securefed.experiments.run import prepare
 from securefed.learning.examples import Sequences
 from securefed.learning.moments import Moments
-from securefed.learning.network import Task, seeded
+from securefed.learning.network import Task
 from securefed.learning.optimiser import AdamW
 from securefed.learning.settings import Fitting
 from securefed.learning.strategies import network_learner
@@ -16,7 +17,7 @@ from securefed.learning.strategies import network_learner
 
 def level_learner(name, level, assets, personal=(), **fitting):
     """Learns one number from assets that all say `level`."""
-    with seeded(0):
+    with OwnGenerator(0):
         module = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     examples = Sequences(
         [str(number) for number in range(assets)],

@@ -1,66 +1,96 @@
-"""The sum over a batch of each asset's own gradient, clipped."""
+"""The sum over a batch of each asset's own gradient, clipped.
 
-import copy
-import itertools
-import warnings
+The last bits of a float32 result depend on the size of the batch and the place in it, and a module can blow
+them up into a wholly different gradient. So no asset's arithmetic may depend on which others exist: a pass
+has a number of slots that follows from the module and the asset's shape, and its id picks its slot.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from securefed.dp.layers import Draws, PerAssetLayers, check_module
-from securefed.dp.sampling import AssetRandomness
+from securefed.dp.generator import OwnGenerator
+from securefed.dp.layers import PerAssetLayers, check_module, layers_with_data
+from securefed.dp.modules import check_reach, copy_of, trainable
+from securefed.dp.sampling import AssetRandomness, asset_ids, content_names
 from securefed.errors import InputError
 
-__all__ = ["ClippedGradients", "check_module"]
+Losses = Callable[[Any, Tensor], Tensor]
+Ids = NDArray[np.uint64]
+Places = NDArray[np.intp]
+# From assets' ids, a purpose and a count, that many uniform numbers for each asset.
+AssetDraws = Callable[[Ids, str, int], NDArray[np.floating]]
 
-Losses = Callable[[Tensor, Tensor], Tensor]
-Lengths = Sequence[int] | Tensor | None
-# `Draws` for the assets at the given places in a batch.
-BatchDraws = Callable[[NDArray[np.intp], str, int], NDArray[np.floating]]
+# With this many weights and inputs in its slots, a pass computes for about as long as it takes to set up.
+VALUES_A_PASS = 2**17
+RECURRENT_VALUES_A_PASS = 2**19
+FEWEST_SLOTS, MOST_SLOTS = 8, 128
+PASSES_A_SUBTOTAL = 1024  # Short chains of additions keep the rounding of float64 far below one clip.
+AGREEMENT = 1e-3  # how far two ways to compute a gradient may differ, as a share of its norm
 
-VALUES_A_PASS = 2**22  # of inputs, and of per-asset gradients
-VALUES_A_CLIP = 2**18  # so that their float64 copy stays in the processor's cache
 
-
-class _Group(NamedTuple):
-    """Assets that pass through the module at once."""
-
+class _Assets(NamedTuple):
     inputs: Tensor
     targets: Tensor
-    draws: Draws
+    ids: Ids
+    draws: AssetDraws
+
+    def at(self, places: Places) -> "_Assets":
+        """A copy, so that even its alignment in memory does not depend on the places."""
+        index = torch.from_numpy(places).to(self.inputs.device)
+        inputs, targets = self.inputs.index_select(0, index), self.targets.index_select(0, index)
+        return _Assets(inputs, targets, self.ids[places], self.draws)
+
+
+class _Gradients(NamedTuple):
+    """One row, its norm and one loss for each asset. Rows are float64, in which no norm overflows."""
+
+    rows: Tensor
+    norms: Tensor
+    losses: Tensor
 
 
 class ClippedGradients:
     """Per-asset gradients of `module`, where `losses(outputs, targets)` gives one loss an asset.
 
-    The module only ever sees a batch of one asset: many at once under `torch.vmap` where its code allows
-    that, otherwise one after another. Unless it is `separable`, each pass also gets a fresh copy of it and
-    no padding. `separable` is the caller's word that it keeps no state and that padding changes no loss.
+    The module only ever sees a batch of one asset: many at once under `torch.vmap` where that is known to
+    keep them apart, otherwise one after another. Each pass gets a fresh copy of it, unless the caller vouches
+    that it is `separable`, and so keeps no state.
+    `order` names the trainable parameters in the order of the flat gradient.
     """
 
-    def __init__(self, module: nn.Module, losses: Losses, *, separable: bool) -> None:
+    def __init__(
+        self, module: nn.Module, losses: Losses, *, separable: bool, order: Sequence[str] | None = None
+    ) -> None:
         check_module(module)
         self._module, self._losses, self._separable = module, losses, separable
-        self._size = sum(weight.numel() for weight in _trainable(module).values())
-        self._vectorises = True
+        self._order = list(trainable(module, order))
+        self._size = sum(weight.numel() for weight in trainable(module).values())
+        self._slots: dict[object, int] = {}
+        self._probed = _shaken(module)
         self._checked = False
 
-    def check(self, inputs: Tensor, targets: Tensor, *, lengths: Lengths = None) -> None:
-        """Try a batch before joining. From then on an error would tell of the data, so it counts as zero."""
+    def check(self, inputs: Tensor, targets: Tensor) -> bool:
+        """Try a batch before joining, and say whether any asset has a finite gradient.
+
+        From then on an error would tell of the data, so an asset that causes one counts as zero.
+        """
         self._checked = False
         try:
-            self.sum(inputs, targets, 1.0, lengths=lengths)
+            self._check_purity(_numbered(inputs, targets))
+            _, losses = self.sum(inputs, targets, 1.0)
         except InputError:
             raise
         except Exception as error:
             cause = str(error).partition("\n")[0]
             raise InputError(f"the module fails on this data: {type(error).__name__}: {cause}") from error
         self._checked = True
+        return not losses.isnan().all()
 
     @torch.enable_grad()
     def sum(
@@ -69,142 +99,192 @@ class ClippedGradients:
         targets: Tensor,
         clip: float,
         *,
-        lengths: Lengths = None,
-        draws: BatchDraws | None = None,
+        ids: Ids | None = None,
+        draws: AssetDraws | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The flat float64 sum of the gradients, each cut to L2 norm `clip`, and each asset's loss.
 
-        A gradient that is not finite counts as zero. `lengths` says where the padding starts along the
-        second axis of inputs and targets. `draws` feeds dropout, and is fresh randomness if left out.
+        A gradient that is not finite counts as zero. An asset's result depends on its inputs, its targets
+        and its entry of `ids`, so none of these, nor any padding, may depend on the other assets. Without
+        `ids`, the inputs name an asset. `draws` feeds dropout, and is fresh randomness if left out.
         """
-        ends = None if lengths is None else torch.as_tensor(lengths).cpu().numpy()
-        drawn = draws or _fresh_draws()
+        if ids is None:
+            ids = asset_ids(content_names(asset.cpu().numpy().tobytes() for asset in inputs))
+        assets = _Assets(inputs, targets, ids, draws or _draws_under(AssetRandomness()))
+        total, subtotal = inputs.new_zeros((2, self._size), dtype=torch.float64)
+        losses = np.full(len(inputs), np.nan)
+        for count, (places, found) in enumerate(self._passes(assets), 1):
+            subtotal.addmv_(found.rows.T, clip / found.norms.clamp(min=clip))
+            losses[places] = found.losses.cpu().numpy()
+            if count % PASSES_A_SUBTOTAL == 0:
+                total += subtotal
+                subtotal.zero_()
+        return total + subtotal, torch.from_numpy(losses)
 
-        def group(assets: NDArray[np.intp]) -> _Group:
-            whole = self._separable and ends is None and len(assets) == len(inputs)
-            index = slice(None) if whole else torch.from_numpy(assets)
-            cut = (index,) if ends is None else (index, slice(ends[assets].max()))
-            return _Group(inputs[cut], targets[cut], partial(drawn, assets))
+    def slots(self, inputs: Tensor, targets: Tensor) -> int:
+        """How many assets of this shape pass at once. It depends on nobody's data."""
+        kind = inputs.shape[1:], inputs.dtype, targets.shape[1:], targets.dtype
+        if kind not in self._slots:
+            is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self._module.modules())
+            values = RECURRENT_VALUES_A_PASS if is_recurrent else VALUES_A_PASS
+            room = min(values // (self._size + inputs.shape[1:].numel()), MOST_SLOTS)
+            slots = 1 << room.bit_length() >> 1  # rounded down to a power of two
+            self._slots[kind] = slots if slots >= FEWEST_SLOTS and self._agrees(inputs, targets) else 1
+        return self._slots[kind]
 
-        total = inputs.new_zeros(self._size, dtype=torch.float64)
-        losses = inputs.new_full((len(inputs),), torch.nan, dtype=torch.float64)
-        for assets in self._groups(inputs, ends):
-            left = assets
-            if len(assets) > 1 and (together := self._together(group(assets))):
-                # Those that are not finite get a pass alone, so that no kernel can spread one asset's NaN.
-                left = assets[~_add_clipped(total, together[0], clip)]
-                losses[assets] = together[1].double()
-                del together
-            for asset in left:
-                if alone := self._alone(group(np.array([asset]))):
-                    _add_clipped(total, alone[0], clip)
-                    losses[asset] = alone[1]
-        return total, losses
-
-    def _groups(self, inputs: Tensor, ends: NDArray[np.integer] | None) -> Iterator[NDArray[np.intp]]:
-        if not len(inputs):
+    def _passes(self, assets: _Assets) -> Iterator[tuple[Places, _Gradients]]:
+        """The finite gradients, with the places of their assets."""
+        if not len(assets.ids):
             return
-        runs = [np.arange(len(inputs)) if ends is None else np.argsort(ends, kind="stable")]
-        if ends is not None and not self._separable:
-            runs = [np.array(list(run)) for _, run in itertools.groupby(runs[0], ends.__getitem__)]
-        most = max(1, VALUES_A_PASS // max(self._size, inputs[0].numel()))
-        for run in runs:
-            yield from np.array_split(run, -(-len(run) // most))
+        slots = self.slots(assets.inputs, assets.targets)
+        for places, taken in _schedule(assets.ids, slots):
+            if found := self._shared_pass(assets, places, taken, slots):
+                yield places, found
+                continue
+            for place, slot in zip(places[:, None], taken[:, None], strict=True):
+                # Its neighbour's failure must not change an asset's arithmetic, so it keeps its slot.
+                found = self._shared_pass(assets, place, slot, slots) if len(places) > 1 else None
+                if found := found or self._lone_pass(assets.at(place)):
+                    yield place, found
 
-    def _together(self, group: _Group) -> tuple[Sequence[Tensor], Tensor] | None:
-        """Give each asset its own view of the weights, so that one backward pass keeps them apart."""
-        if not self._vectorises:
+    def _shared_pass(self, assets: _Assets, places: Places, taken: Places, slots: int) -> _Gradients | None:
+        if slots == 1:
             return None
-        module, count = self._fresh_module(), len(group.inputs)
-        views = {
-            name: weight.detach().expand(count, *weight.shape).requires_grad_()
-            for name, weight in _trainable(module).items()
-        }
-        versions = [view._version for view in views.values()]
-
-        def loss(weights: dict[str, Tensor], inputs: Tensor, targets: Tensor, asset: Tensor) -> Tensor:
-            with PerAssetLayers(asset, group.draws, together=True):
-                outputs = torch.func.functional_call(module, weights, inputs[None])
-            return self._losses(outputs, targets[None]).reshape(())
-
+        # A copy of an asset in the pass fills the free slots, as any other filler could fail by itself.
+        filled = np.full(slots, places[0])
+        filled[taken] = places
         try:
-            # Torch warns of each operation that it has to loop over.
-            with warnings.catch_warnings(action="ignore"):
-                losses = torch.vmap(loss)(views, group.inputs, group.targets, torch.arange(count)[:, None])
-                gradients = self._backward(losses.sum(), views)
-            # The views share their memory, so a write to one would have reached the other assets.
-            if versions == [view._version for view in views.values()]:
-                return gradients, losses.detach()
-        except Exception:  # If vmap is not the cause, the pass of a lone asset meets it again.
-            pass
-        self._vectorises = False
-        return None
+            return _if_finite(self._together(self._fresh_module(), assets.at(filled), taken))
+        except Exception:  # The lone pass meets it again, and names it.
+            return None
 
-    def _alone(self, group: _Group) -> tuple[Sequence[Tensor], Tensor] | None:
-        module, generator = self._fresh_module(), torch.get_rng_state()
+    def _lone_pass(self, asset: _Assets) -> _Gradients | None:
         try:
-            with PerAssetLayers(torch.zeros(1, dtype=torch.int64), group.draws, together=False):
-                outputs = module(group.inputs)
-            loss = self._losses(outputs, group.targets).reshape(())
-            gradients = self._backward(loss, _trainable(module))
+            return _if_finite(self._alone(self._fresh_module(), asset))
         except Exception:
             if self._checked:
                 return None
             raise
-        if not (self._checked or self._separable) and not torch.equal(generator, torch.get_rng_state()):
-            raise InputError(
-                f"the module ({type(module).__name__}) draws from torch's generator: use only Dropout"
-            )
-        return [gradient[None] for gradient in gradients], loss.detach()
+
+    def _together(self, module: nn.Module, assets: _Assets, taken: Places) -> _Gradients:
+        """Give each slot its own view of the weights, so that one backward pass keeps them apart."""
+        slots = len(assets.ids)
+        views = {
+            name: weight.detach().expand(slots, *weight.shape).requires_grad_()
+            for name, weight in trainable(module, self._order).items()
+        }
+        versions = [view._version for view in views.values()]
+
+        def loss(weights: dict[str, Tensor], inputs: Tensor, targets: Tensor, slot: Tensor) -> Tensor:
+            layers = PerAssetLayers(slot, partial(assets.draws, assets.ids), together=True)
+            with layers:
+                outputs = torch.func.functional_call(module, weights, inputs[None])
+                return self._losses(outputs, targets[None]).reshape(())
+
+        losses = torch.vmap(loss)(views, assets.inputs, assets.targets, torch.arange(slots)[:, None])
+        parts = torch.autograd.grad(losses.sum(), list(views.values()), materialize_grads=True)
+        if versions != [view._version for view in views.values()]:
+            raise NotImplementedError("the module writes to weights that all slots share")
+        index = torch.from_numpy(taken).to(losses.device)
+        rows = torch.cat([part.reshape(slots, -1) for part in parts], 1).index_select(0, index)
+        return _with_norms(rows, losses.detach().index_select(0, index))
+
+    def _alone(self, module: nn.Module, asset: _Assets) -> _Gradients:
+        weights = list(trainable(module, self._order).values())
+        with PerAssetLayers(
+            torch.zeros(1, dtype=torch.int64), partial(asset.draws, asset.ids), together=False
+        ):
+            loss = self._losses(module(asset.inputs), asset.targets).reshape(())
+        if not (self._checked or self._separable):
+            check_reach(loss, weights)
+        parts = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return _with_norms(torch.cat([part.reshape(1, -1) for part in parts], 1), loss.detach()[None])
 
     def _fresh_module(self) -> nn.Module:
-        if self._separable:
-            return self._module
-        # Weight normalisation caches computed weights, which deepcopy refuses to copy by itself.
-        cached = {
-            id(value): value.detach().clone()
-            for layer in self._module.modules()
-            for value in (*vars(layer).values(), *getattr(layer, "_flat_weights", ()))
-            if isinstance(value, Tensor) and not value.is_leaf
-        }
-        return copy.deepcopy(self._module, cached)
+        return self._module if self._separable else copy_of(self._module)
 
-    def _backward(self, loss: Tensor, weights: dict[str, Tensor]) -> list[Tensor]:
-        originals = {} if self._separable else _trainable(self._module)
-        found = torch.autograd.grad(loss, [*weights.values(), *originals.values()], allow_unused=True)
-        for name, gradient in zip(originals, found[len(weights) :], strict=True):
-            if gradient is not None:
-                raise InputError(
-                    f"{name} is used from outside the module, as by a closure: use it in forward()"
-                )
-        return [
-            torch.zeros_like(w) if g is None else g for w, g in zip(weights.values(), found, strict=False)
-        ]
+    @torch.enable_grad()
+    def _agrees(self, inputs: Tensor, targets: Tensor) -> bool:
+        """Whether vmap gives the one-by-one gradients. The assets are made up, so no real one decides."""
+        generator = torch.Generator().manual_seed(0)
+        made_up = _numbered(*(_made_up(2, like, generator) for like in (inputs, targets)))
+        places = np.arange(2)
+        try:
+            together = self._together(copy_of(self._probed), made_up, places)
+            alone = [self._alone(copy_of(self._probed), made_up.at(place)) for place in places[:, None]]
+        except Exception:
+            return False
+        return all(_close(row, own) for row, own in zip(together.rows, alone, strict=True))
+
+    @torch.enable_grad()
+    def _check_purity(self, assets: _Assets) -> None:
+        """Refuse what makes an asset's gradient depend on more than itself and the weights."""
+        first, last = assets.at(np.array([0])), assets.at(np.array([len(assets.ids) - 1]))
+        module, name = copy_of(self._module), type(self._module).__name__
+        with OwnGenerator(0) as generator:
+            before = self._alone(module, first)
+        if generator.draws:
+            raise InputError(
+                f"the module ({name}) or its loss draws from torch's generator: use only Dropout"
+            )
+        for (place, layer), (_, used) in zip(*map(layers_with_data, (self._module, module)), strict=True):
+            for buffer, value in layer.named_buffers(recurse=False):
+                if not torch.equal(value.nan_to_num(), used.get_buffer(buffer).nan_to_num()):
+                    raise InputError(
+                        f"the buffer {f'{place}.{buffer}'.lstrip('.')!r} is declared public, but changes in "
+                        "forward(), and such a change is never kept: make it a constant or a parameter"
+                    )
+        self._alone(copy_of(self._module), last)
+        if _if_finite(before) and not _close(self._alone(copy_of(self._module), first).rows[0], before):
+            raise InputError(
+                f"the module ({name}) or its loss gives one asset two different gradients, so it keeps state "
+                "outside itself or draws random numbers: use only the inputs, the weights and Dropout"
+            )
 
 
-def _trainable(module: nn.Module) -> dict[str, Tensor]:
-    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+def _schedule(ids: Ids, slots: int) -> Iterator[tuple[Places, Places]]:
+    """For each pass, the places of its assets and their slots. Assets that pick one slot take turns."""
+    picked = (ids % np.uint64(slots)).astype(np.intp)
+    queued, counts = np.argsort(picked, kind="stable"), np.bincount(picked)
+    starts = np.cumsum(counts) - counts
+    for turn in range(counts.max()):
+        taken = np.flatnonzero(counts > turn)
+        yield queued[starts[taken] + turn], taken
 
 
-def _fresh_draws() -> BatchDraws:
-    randomness = AssetRandomness()
-    return lambda places, purpose, count: randomness.uniform(places.astype(np.uint64), 0, purpose, count)
+def _numbered(inputs: Tensor, targets: Tensor) -> _Assets:
+    """For trials, from which nothing is released."""
+    ids = np.arange(len(inputs), dtype=np.uint64)
+    return _Assets(inputs, targets, ids, _draws_under(AssetRandomness(b"trial")))
 
 
-def _add_clipped(total: Tensor, gradients: Sequence[Tensor], clip: float) -> NDArray[np.bool_]:
-    """Add each asset's clipped gradient to `total`, and say which were finite.
+def _draws_under(randomness: AssetRandomness) -> AssetDraws:
+    return lambda ids, purpose, count: randomness.uniform(ids, 0, purpose, count)
 
-    In float32 the norm could overflow, and the sum's rounding error would outgrow one asset's share.
-    """
-    assets, finite = len(gradients[0]), []
-    block = total.new_empty(min(assets, max(1, VALUES_A_CLIP // len(total))), len(total))
-    for start in range(0, assets, len(block)):
-        flat = block[: assets - start]
-        for part, gradient in zip(flat.split([g[0].numel() for g in gradients], 1), gradients, strict=True):
-            part.view(len(flat), *gradient.shape[1:]).copy_(gradient[start : start + len(flat)])
-        norms = torch.linalg.vector_norm(flat, dim=1)
-        finite.append(norms.isfinite())
-        if not finite[-1].all():
-            flat, norms = flat[finite[-1]], norms[finite[-1]]
-        total.addmv_(flat.T, clip / norms.clamp(min=clip))
-    return torch.cat(finite).cpu().numpy()
+
+def _with_norms(rows: Tensor, losses: Tensor) -> _Gradients:
+    rows = rows.double()
+    return _Gradients(rows, torch.linalg.vector_norm(rows, dim=1), losses)
+
+
+def _if_finite(found: _Gradients) -> _Gradients | None:
+    return found if found.norms.isfinite().all() else None
+
+
+def _close(row: Tensor, lone: _Gradients) -> bool:
+    return bool(torch.linalg.vector_norm(row - lone.rows[0]) <= AGREEMENT * lone.norms[0])
+
+
+def _shaken(module: nn.Module) -> nn.Module:
+    """A copy with other weights, since a layer that starts at zero would hide the gradients before it."""
+    module, generator = copy_of(module), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in trainable(module).values():
+            weight.add_(torch.randn(weight.shape, generator=generator).to(weight), alpha=0.01)
+    return module
+
+
+def _made_up(count: int, like: Tensor, generator: torch.Generator) -> Tensor:
+    """Numbers from 0 to 1, which nearly every layer and loss takes, also as indices or chances."""
+    values = torch.rand(count, *like.shape[1:], generator=generator)
+    return (values if like.is_floating_point() else values.round()).to(like)

@@ -11,7 +11,7 @@ from securefed.crypto.randomness import KeyStream
 from securefed.errors import InputError
 
 # Noise is this much wider than noise_multiplier * clip. That pays for rounding two parts of one clipped
-# vector (sqrt(2) * ROUNDING), for the noise being discrete (0.004%) and for float32 (the remaining 0.04%).
+# vector (sqrt(2) * ROUNDING), for the noise being discrete (0.004%) and for adding in float64 (0.04%).
 ALLOWANCE = 0.004
 ROUNDING = 0.0025
 MIN_WIDTH = 2**10

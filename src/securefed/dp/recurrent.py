@@ -5,17 +5,11 @@ assets, keep the gradient at each gate, and then take one matrix product for eac
 Sequences are [time, sequences, values] throughout. A state is one tensor for a GRU and two for an LSTM.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-# From this many cells and time steps, torch's fused LSTM, one asset at a time, beats the scan on a CPU.
-FUSED_FROM = (96, 48)
-# With AVX2 that kernel is slower, and from this many assets the scan wins again.
-SCAN_FROM = 24 if torch.backends.cpu.get_cpu_capability() == "AVX2" else math.inf
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward  # (g, y) -> g * y * (1 - y)
 _tanh_backward = torch.ops.aten.tanh_backward  # (g, y) -> g * (1 - y^2)
@@ -66,10 +60,6 @@ class _OneAsset(torch.autograd.Function):
             for tensor, axis in zip(tensors, axes, strict=True)
         )
         weights, state = rest[:4], rest[4:]
-        wide = weights[1].shape[-1] >= FUSED_FROM[0] and rows.shape[1] >= FUSED_FROM[1]
-        if len(state) == 2 and wide and rows.is_cpu and assets < SCAN_FROM:
-            each = [_fused_lstm(*own) for own in zip(*(t.unbind() for t in (rows, *rest)), strict=True)]
-            return tuple(map(torch.stack, zip(*each, strict=True))), (0, 0)
         if assets > 1 and any(weight.stride(0) for weight in weights):
             raise NotImplementedError("the weights may differ between assets")
         scan = _Lstm if len(state) == 2 else _Gru
@@ -78,12 +68,6 @@ class _OneAsset(torch.autograd.Function):
         )
         results = (outputs.unflatten(1, (assets, -1)), *(part.unflatten(0, (assets, -1)) for part in cell))
         return results, (1, 0)[: len(results)]
-
-
-def _fused_lstm(rows: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    *weights, hidden, cell = tensors
-    outputs, _, cell = torch.lstm(rows, (hidden[None], cell[None]), weights, True, 1, 0.0, True, False, False)
-    return outputs, cell[0]
 
 
 class _Lstm(torch.autograd.Function):

@@ -3,7 +3,8 @@
 import hashlib
 import hmac
 import secrets
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -14,6 +15,17 @@ def asset_ids(names: Sequence[str]) -> NDArray[np.uint64]:
     """A 64-bit id for each name. Assets that share a name share their draws, so names must differ."""
     digests = b"".join(hashlib.sha256(name.encode()).digest()[:8] for name in names)
     return np.frombuffer(digests, "<u8").astype(np.uint64)
+
+
+def content_names(contents: Iterable[bytes]) -> list[str]:
+    """Names for assets that have none. Removing one renames no other, unless that is a copy of it."""
+    copies: Counter[str] = Counter()
+    names = []
+    for content in contents:
+        digest = hashlib.sha256(content).hexdigest()
+        names.append(f"{digest} {copies[digest]}")
+        copies[digest] += 1
+    return names
 
 
 class AssetRandomness:

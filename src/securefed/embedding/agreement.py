@@ -72,6 +72,8 @@ class Agreement:
         import safetensors.torch
         from torch import nn
 
+        from securefed.dp.modules import frozen_statistics, trainable
+
         if not isinstance(module, nn.Module):
             given = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
             raise InputError(f"module must be an instance of torch.nn.Module, not {given}")
@@ -84,8 +86,8 @@ class Agreement:
         tables = {
             "members": keys,
             "personal": personal,
-            "trainable": [name for name, weight in module.named_parameters() if weight.requires_grad],
-            "frozen": [name for name, layer in module.named_modules() if _is_frozen(layer)],
+            "trainable": list(trainable(module)),
+            "frozen": frozen_statistics(module),
         }
         terms = Terms.parse(tables).with_options(**options).with_trust_settled()
         # Copies, because safetensors refuses tied weights.
@@ -112,8 +114,3 @@ class Agreement:
     def fingerprint(self) -> str:
         """For the members to compare with each other, by a way that does not pass the coordinator."""
         return self.charter.digest[:16].hex(" ", 2)
-
-
-def _is_frozen(layer: "nn.Module") -> bool:
-    has_buffers = bool(list(layer.buffers(recurse=False)))
-    return has_buffers and not layer.training and not any(own.requires_grad for own in layer.parameters())

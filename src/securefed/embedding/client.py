@@ -1,29 +1,30 @@
 """One company's side of an embedded run."""
 
-import copy
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgpack
 import numpy as np
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import nn
 
 from securefed.crypto.identity import Identity
 from securefed.dp import accounting
 from securefed.dp.ledger import Ledger
+from securefed.dp.modules import copy_of, follow_weights
 from securefed.embedding.agreement import Agreement
-from securefed.embedding.items import Items
+from securefed.embedding.task import Loss, task_of
 from securefed.errors import InputError, RunError
-from securefed.learning.budget import ledger_terms
-from securefed.learning.network import Task, seeded
+from securefed.learning.policy import check_policy
 from securefed.learning.strategies import network_learner
 from securefed.protocol import client
-from securefed.protocol.learner import Query
+
+SETTLING_STEPS = 50  # of spectral normalisation's power iteration, for a model that will take no more
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,22 @@ class Progress:
 
 
 class Client(client.Client):
-    """Trains a copy of `module` on `data`, a sequence of (inputs, targets) with one item an asset.
+    """Trains a copy of a torch module. Pass each request to `handle`, and send back what it returns.
 
-    Pass each of the coordinator's requests to `handle`, and send back what it returns. With a `folder`,
-    a client that is built again after a crash goes on where it stopped, and its `witness`, a file
-    beside the folder by default, stops an old copy of the folder from contradicting what was sent. With a
-    `ledger`, it refuses an agreement that its policy does not allow, and charges every upload.
+    Args:
+        agreement: what all members have agreed on.
+        identity: this member's private key.
+        module: has the agreement's architecture and frozen layers. Its weights are not used or changed.
+        loss: gives the mean over a batch from `outputs` and `targets`.
+        data: a sequence of (inputs, targets), with one item an asset.
+        folder: where the state is kept, so that a client built again after a crash goes on where it stopped.
+        witness: a file that stops an old copy of the folder from contradicting what was sent. By default it
+            lies beside the folder.
+        ledger: the site's record of spent privacy. It refuses a run that does not fit, and is charged.
+        allow: the risks that this site accepts, by name, such as "no-dp".
+        device: where the module trains.
+        on_round: called with the `Progress` after each round. It may call `model()`. An exception from it is
+            logged and kept in `on_round_error`, and the run goes on.
     """
 
     def __init__(
@@ -49,39 +60,31 @@ class Client(client.Client):
         agreement: Agreement,
         identity: Identity,
         module: nn.Module,
-        loss: Callable[[Tensor, Tensor], Tensor],
+        loss: Loss,
         data: Sequence[Any],
         *,
         folder: Path | str | None = None,
         witness: Path | str | None = None,
         ledger: Ledger | None = None,
+        allow: Collection[str] = (),
         device: torch.device | str = "cpu",
-        allow_plain: bool = False,
         on_round: Callable[[Progress], None] | None = None,
     ) -> None:
+        for given, kind in ((agreement, Agreement), (identity, Identity)):
+            if not isinstance(given, kind):
+                raise InputError(f"expected a securefed.{kind.__name__}, not a {type(given).__name__}")
         self._terms = terms = agreement.terms
-        rules = terms.aggregation
-        if rules.scheme == "plain" and not allow_plain:
-            raise InputError("the agreement shows this client's updates to the coordinator: pass allow_plain")
-        if ledger is not None and not isinstance(ledger, Ledger):
-            raise InputError("ledger must be a securefed.Ledger, such as Ledger(path, Policy(cap=8))")
-        if ledger and terms.privacy is None:
-            ledger.admit(None)
-        self._module = _starting_module(module, agreement.start, device)
-        self._on_progress, self._reported = on_round, 0
-
-        def losses(outputs: Tensor, targets: Tensor) -> Tensor:
-            # Like the module, a loss could keep state, and so carry one asset into another's gradient.
-            own = copy.deepcopy(loss) if terms.privacy and isinstance(loss, nn.Module) else loss
-            return own(outputs, targets).mean().expand(len(targets))
-
-        weights = next(self._module.parameters())
-        task = Task(identity.public.text, self._module, losses, Items(data, weights.dtype), terms.personal)
-        self._learner = network_learner(
-            task, terms.training, terms.privacy, clients=len(terms.members), cohorts=rules.cohorts
-        )
-        # On a copy, which may keep whatever it sees of the data.
-        _try_out(replace(task, module=_starting_module(module, agreement.start, device)), weights.device)
+        admitted = check_policy(terms, allow, ledger)
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the host has set
+            task = task_of(agreement, identity.public.text, module, loss, data, device)
+            self._learner = network_learner(
+                task,
+                terms.training,
+                terms.privacy,
+                clients=len(terms.members),
+                cohorts=terms.aggregation.cohorts,
+            )
+        self._dtypes = {name: tensor.dtype for name, tensor in _tensors(module).items()}
         path = None if folder is None else Path(folder)
         if path and witness is None:
             witness = f"{path.resolve()}.sent.sqlite"
@@ -92,19 +95,22 @@ class Client(client.Client):
             folder=path,
             witness=None if witness is None else Path(witness),
             ledger=ledger,
-            on_round=self._report,
+            terms=admitted,
         )
+        self.on_round_error: Exception | None = None
+        self._on_round, self._reported, self._is_reporting = on_round, self._learner.round, False
         try:
-            self._check_restart(len(task.examples), ledger)
-            if ledger:
-                ledger.admit(ledger_terms(terms.privacy, terms.training, rules), self.run)
+            self._check_restart(task.examples.ids, ledger)
         except InputError:
             self.close()
             raise
 
     def handle(self, request: bytes) -> bytes:
-        with torch.inference_mode(False), torch.enable_grad():  # whatever the host has set
-            return super().handle(request)
+        with self._lock:
+            with torch.inference_mode(False), torch.enable_grad():
+                reply = super().handle(request)
+            self._report()
+            return reply
 
     @property
     def epsilon(self) -> float:
@@ -112,57 +118,55 @@ class Client(client.Client):
         return accounting.epsilon(self.charges, self._terms.privacy.delta) if self._terms.privacy else np.inf
 
     def model(self) -> nn.Module:
-        """The trained module, with this client's personal layers, ready to predict."""
-        if not self.done:
-            raise RunError("the run has not ended, so the other clients have not confirmed this model")
-        self._learner.load(self._learner.kept)
-        return self._module.eval()
+        """A copy of the trained module, with this client's personal layers, ready to predict.
 
-    def _check_restart(self, items: int, ledger: Ledger | None) -> None:
-        """A run goes on with as many items as it began with, and with a ledger if it began with one."""
-        if self.run is None:
-            self._store.put("began with", msgpack.packb([items, ledger is not None]))
-            self._store.commit()
-        elif not self.done:
-            had_items, had_ledger = msgpack.unpackb(self._store["began with"])
-            if items != had_items:
-                raise InputError(f"this folder's run began with {had_items} items, and the data has {items}")
+        Inside `on_round` it is the model so far, which the other clients have yet to confirm.
+        """
+        with self._lock, torch.inference_mode(False):
+            if not (self.done or self._is_reporting):
+                raise RunError("the run has not ended, so the other clients have not confirmed this model")
+            learner = self._learner
+            model = copy_of(learner.task.module)
+            learner.load(learner.weights if learner.describe() else learner.kept, into=model)
+            follow_weights(model, SETTLING_STEPS)
+            for name, tensor in _tensors(model).items():
+                tensor.data = tensor.data.to(self._dtypes.get(name, tensor.dtype))
+            return model.eval()
+
+    def _check_restart(self, items: NDArray[np.uint64], ledger: Ledger | None) -> None:
+        """A run goes on with the data that it began with, and with a ledger if it began with one."""
+        digest = hashlib.sha256(items.tobytes()).digest()
+        if self.done:
+            return
+        if self.run is not None:
+            had_items, had_ledger, *had_digest = msgpack.unpackb(self._store["began with"])
+            if len(items) != had_items:
+                raise InputError(
+                    f"this folder's run began with {had_items} items, and the data has {len(items)}"
+                )
+            if had_digest and had_digest != [digest]:
+                raise InputError(
+                    "this folder's run began with other data, or with its items in another order"
+                )
             if ledger is None and had_ledger:
                 raise InputError("this folder's run is charged to a ledger: pass that ledger again")
+        self._store.put("began with", msgpack.packb([len(items), ledger is not None, digest]))
+        self._store.commit()
 
-    def _report(self, _: int, __: Query) -> None:
+    def _report(self) -> None:
+        """The reply is already committed, so nothing that the host does here can spoil the run."""
         learner = self._learner
-        if self._on_progress and learner.round > self._reported:
-            self._reported = learner.round
-            loss = float(learner.losses[0, learner.round - 1])
-            self._on_progress(Progress(learner.round, learner.fitting.rounds, loss))
+        while self._on_round and self.error is None and self._reported < learner.round:
+            loss = float(learner.losses[0, self._reported])
+            self._reported, self._is_reporting = self._reported + 1, True
+            try:
+                self._on_round(Progress(self._reported, learner.fitting.rounds, loss))
+            except Exception as error:
+                self.on_round_error = error
+                logging.getLogger("securefed").exception("on_round failed in round %d", self._reported)
+            finally:
+                self._is_reporting = False
 
 
-def _starting_module(module: nn.Module, start: bytes, device: torch.device | str) -> nn.Module:
-    if not any(weight.requires_grad for weight in module.parameters()):
-        raise InputError("the module has nothing to train")
-    module = copy.deepcopy(module).train()
-    try:
-        module.load_state_dict(safetensors.torch.load(start))
-    except (RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(f"the module is not the agreement's: {' '.join(str(error).split())}") from None
-    try:
-        return module.to(device)
-    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA
-        raise InputError(f"cannot use the device {str(device)!r}: {error}") from None
-
-
-def _try_out(task: Task, device: torch.device) -> None:
-    """Find a module that does not fit the data now, since the others would only see this client stop."""
-    for batch in task.examples.batches(np.arange(len(task.examples)), lambda ids, _: np.empty(0)):
-        try:
-            with torch.no_grad(), seeded(0), warnings.catch_warnings():
-                # torch would broadcast outputs against targets, and train a useless model.
-                warnings.filterwarnings("error", "Using a target size")
-                task.losses(task.module(batch.inputs.to(device)), batch.targets.to(device))
-        except Exception as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(
-                f"the module or loss fails on this data, with inputs of shape {tuple(batch.inputs.shape)} "
-                f"and targets of {tuple(batch.targets.shape)}, assets first: {type(error).__name__}: {cause}"
-            ) from error
+def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from securefed.dp.events import Gaussian
+from securefed.dp.modules import evaluating
 from securefed.errors import RunError
 from securefed.learning.examples import Batch, Draw, Indices
-from securefed.learning.network import MAX_MOVE, NetworkLearner, Task, seeded
+from securefed.learning.network import MAX_MOVE, NetworkLearner, Task
 from securefed.learning.optimiser import AdamW
 from securefed.learning.settings import Fitting, Privacy
 from securefed.protocol.learner import Query, Segment, Vector
@@ -44,8 +45,7 @@ class LocalEpochs(NetworkLearner):
         random = self.generator(1, self.round)
         weights, loss = self.weights.clone(), 0.0
         steps = -(-len(self._training) // self.fitting.batch_size)
-        self.task.module.train()
-        with seeded(int(random.integers(2**63))):
+        with self.seeded(int(random.integers(2**63))):
             for _ in range(self.fitting.local_epochs):
                 loss = sum(
                     self._step(weights, assets, lambda ids, count: random.random((len(ids), count)))
@@ -110,11 +110,10 @@ class WeightedAveraging(LocalEpochs):
 
     def _validation_loss(self) -> float:
         self.load(self.weights)
-        self.task.module.eval()
         batches = self.task.examples.batches(
             self._validating, lambda ids, count: np.full((len(ids), count), 0.5)
         )
-        with torch.no_grad():
+        with torch.no_grad(), evaluating(self.task.module), self.seeded(self.round):
             return float(sum(self._loss_sum(batch).item() for batch in batches))
 
     def _keep_if_best(self, assets: float, loss: float) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from securefed.dp.sampling import asset_ids
 
@@ -21,7 +20,6 @@ class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     ids: NDArray[np.uint64]
-    lengths: Tensor | None = None  # of each asset before padding
 
 
 class Examples(ABC):
@@ -34,6 +32,10 @@ class Examples(ABC):
     @abstractmethod
     def batches(self, chosen: Indices, draw: Draw) -> Iterator[Batch]:
         """The chosen assets, in as few batches as memory allows."""
+
+    def private_batches(self, chosen: Indices, draw: Draw) -> Iterator[Batch]:
+        """As `batches`, but no asset's shape depends on the other assets."""
+        return self.batches(chosen, draw)
 
 
 class Rows(Examples):
@@ -67,6 +69,7 @@ class Sequences(Examples):
     """For causal models: whole histories, padded at the end with rows whose targets are NaN."""
 
     ROWS_A_BATCH = 2**13
+    PRIVATE_ROWS_A_BATCH = 2**18  # Only a few of these pass through the module at once.
 
     def __init__(self, names: Sequence[str], inputs: list[Tensor], targets: list[Tensor]) -> None:
         super().__init__(names)
@@ -78,9 +81,22 @@ class Sequences(Examples):
         while len(longest_first):
             size = max(1, self.ROWS_A_BATCH // self._lengths[longest_first[0]])
             assets, longest_first = np.split(longest_first, [size])
-            yield Batch(
-                pad_sequence([self._inputs[asset] for asset in assets], batch_first=True),
-                pad_sequence([self._targets[asset] for asset in assets], True, torch.nan),
-                self.ids[assets],
-                torch.from_numpy(self._lengths[assets]),
-            )
+            yield self._padded(assets, self._lengths[assets[0]])
+
+    def private_batches(self, chosen: Indices, draw: Draw) -> Iterator[Batch]:
+        # Each asset's own length is rounded up to one of 2, 3, 4, 6, 8, 12, 16, and so on.
+        lengths = self._lengths[chosen]
+        steps = 2 ** np.maximum(np.frexp(lengths)[1] - 2, 0)
+        padded = -(-lengths // steps) * steps
+        for length in np.unique(padded):
+            assets, size = chosen[padded == length], max(1, self.PRIVATE_ROWS_A_BATCH // length)
+            for start in range(0, len(assets), size):
+                yield self._padded(assets[start : start + size], length)
+
+    def _padded(self, assets: Indices, length: int) -> Batch:
+        inputs = self._inputs[0].new_zeros(len(assets), length, *self._inputs[0].shape[1:])
+        targets = self._targets[0].new_full((len(assets), length, *self._targets[0].shape[1:]), torch.nan)
+        for place, asset in enumerate(assets):
+            inputs[place, : self._lengths[asset]] = self._inputs[asset]
+            targets[place, : self._lengths[asset]] = self._targets[asset]
+        return Batch(inputs, targets, self.ids[assets])

@@ -3,8 +3,8 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from securefed.dp.generator import OwnGenerator
+from securefed.dp.modules import follow_weights, trainable
 from securefed.errors import InputError
 from securefed.learning.examples import Batch, Examples
 from securefed.learning.settings import Fitting
@@ -23,22 +25,16 @@ MAX_MOVE = 64.0  # of one weight in one round
 
 @dataclass(frozen=True)
 class Task:
-    """One client's module and data. The module starts from the same weights at every client."""
+    """One client's module and data. The module is in training mode, at the shared starting weights."""
 
     client: str
     module: nn.Module
     losses: Callable[[Tensor, Tensor], Tensor]  # from a batch's outputs and targets, one loss an asset
     examples: Examples
     personal: Sequence[str] = ()  # submodules or parameters that stay with the client (FedPer)
-    separable: bool = False  # the module is known to treat the assets of a batch independently
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch for a block, and leave the host's generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+    separable: bool = False  # the module is known to keep no state from one asset to the next
+    order: Sequence[str] | None = None  # of the trainable parameters in a sum, if not the module's own
+    is_random: bool = False  # the module or the loss draws from torch's generator
 
 
 class NetworkLearner(ABC):
@@ -46,7 +42,7 @@ class NetworkLearner(ABC):
 
     def __init__(self, task: Task, fitting: Fitting) -> None:
         self.task, self.fitting = task, fitting
-        named = {name: value for name, value in task.module.named_parameters() if value.requires_grad}
+        named = trainable(task.module, task.order)
         self.parameters = list(named.values())
         is_personal = _personal_entries(named, task.personal)
         self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
@@ -81,11 +77,19 @@ class NetworkLearner(ABC):
         """Repeatable randomness, for choices that no privacy guarantee rests on."""
         return np.random.default_rng([self.fitting.seed, zlib.crc32(self.task.client.encode()), *purpose])
 
-    def load(self, weights: Tensor) -> None:
-        pieces = weights.split([parameter.numel() for parameter in self.parameters])
+    def seeded(self, seed: int) -> AbstractContextManager[object]:
+        """For passes through the module. Our own generator slows each operation, so not all get one."""
+        return OwnGenerator(seed) if self.task.is_random else nullcontext()
+
+    def load(self, weights: Tensor, into: nn.Module | None = None) -> None:
+        """Write flat weights into the task's module, or into a copy of it."""
+        parameters = self.parameters if into is None else list(trainable(into, self.task.order).values())
+        pieces = weights.split([parameter.numel() for parameter in parameters])
         with torch.no_grad():
-            for parameter, piece in zip(self.parameters, pieces, strict=True):
+            for parameter, piece in zip(parameters, pieces, strict=True):
                 parameter.copy_(piece.view_as(parameter))
+        if into is None and not self.task.separable:
+            follow_weights(self.task.module)
 
     def on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return batch.inputs.to(self.weights.device), batch.targets.to(self.weights.device)

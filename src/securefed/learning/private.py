@@ -1,7 +1,5 @@
 """FedAvg and FedPer with differential privacy for each asset: clipped gradients under Gaussian noise."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,8 +7,8 @@ from torch import Tensor
 
 from securefed.dp.events import Gaussian
 from securefed.dp.gradients import ClippedGradients
+from securefed.errors import InputError
 from securefed.learning.budget import asset_randomness, noise_source
-from securefed.learning.examples import Indices
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Task
 from securefed.learning.optimiser import AdamW
 from securefed.learning.settings import Fitting, Privacy
@@ -24,12 +22,15 @@ class AssetPrivate(NetworkLearner):
         super().__init__(task, fitting)
         assert privacy.assets is not None
         self._privacy, self._charge, self._assets = privacy, charge, privacy.assets
-        self._gradients = ClippedGradients(task.module, task.losses, separable=task.separable)
+        self._gradients = ClippedGradients(
+            task.module, task.losses, separable=task.separable, order=task.order
+        )
         if not task.separable:
-            batch = next(
-                task.examples.batches(np.arange(len(task.examples)), lambda ids, n: np.zeros((len(ids), n)))
-            )
-            self._gradients.check(*self.on_device(batch), lengths=batch.lengths)
+            everyone = np.arange(len(task.examples))
+            batches = task.examples.private_batches(everyone, lambda ids, n: np.zeros((len(ids), n)))
+            are_finite = [self._gradients.check(*self.on_device(batch)) for batch in batches]
+            if not any(are_finite):
+                raise InputError("no asset has a finite gradient at the starting weights")
         self.randomness = asset_randomness(privacy, task.client)
         self._noise = noise_source(privacy, task.client, "learner")
 
@@ -44,21 +45,17 @@ class AssetPrivate(NetworkLearner):
             lots = self.randomness.uniform(examples.ids, step, "sample", 1)[:, 0]
             chosen = chosen[lots < self._privacy.sampling_rate]
         self.load(weights)
-        self.task.module.train()
         total, losses = torch.zeros(len(weights), dtype=torch.float64), [torch.empty(0)]
 
-        def draws(ids: NDArray[np.uint64], places: Indices, purpose: str, count: int) -> Vector:
-            return self.randomness.uniform(ids[places], step, purpose, count)
+        def draws(ids: NDArray[np.uint64], purpose: str, count: int) -> Vector:
+            return self.randomness.uniform(ids, step, purpose, count)
 
-        for batch in examples.batches(chosen, lambda ids, n: self.randomness.uniform(ids, step, "rows", n)):
+        for batch in examples.private_batches(chosen, lambda ids, count: draws(ids, "rows", count)):
             gradient, batch_losses = self._gradients.sum(
-                *self.on_device(batch),
-                self._privacy.clip,
-                lengths=batch.lengths,
-                draws=partial(draws, batch.ids),
+                *self.on_device(batch), self._privacy.clip, ids=batch.ids, draws=draws
             )
             total += gradient.cpu()
-            losses.append(batch_losses.cpu())
+            losses.append(batch_losses)
         self.losses[0, self.round] = torch.cat(losses).nanmean()
         return total
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from securefed.dp.generator import OwnGenerator
 from securefed.learning.examples import Rows, Sequences
-from securefed.learning.network import Task, seeded
+from securefed.learning.network import Task
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainee import Tensors, Trainee
 from securefed.rul.features.pipelines import Features, on_features, pipeline_of, privacy_left
@@ -79,7 +80,7 @@ class Network:
         return outputs
 
     def _module(self, plan: Plan, width: int) -> nn.Module:
-        with seeded(plan.training.seed):
+        with OwnGenerator(plan.training.seed):
             return self.build(plan, width)
 
 

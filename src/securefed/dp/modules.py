@@ -1,0 +1,97 @@
+"""What private and plain training both need to know of a user's torch module."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from securefed.errors import InputError
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy, made quickly enough to make one for each asset."""
+    ready: dict[int, Any] = {}
+    for layer in module.modules():
+        for value in (*vars(layer).values(), *getattr(layer, "_flat_weights", ())):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                # Weight normalisation caches computed weights, which deepcopy refuses.
+                ready[id(value)] = value.detach().clone()
+            elif isinstance(value, dict | set) and not value:
+                # Each layer has a dozen empty tables of hooks, on which deepcopy spends most of its time.
+                ready[id(value)] = value.copy()
+    return copy.deepcopy(module, ready)
+
+
+def trainable(module: nn.Module, order: Sequence[str] | None = None) -> dict[str, nn.Parameter]:
+    """The parameters that training moves, by name: in the given `order`, or else in the module's own."""
+    if order is None:
+        return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    return {name: module.get_parameter(name) for name in order}
+
+
+def frozen_layers(module: nn.Module) -> set[nn.Module]:
+    """The layers that were put in evaluation mode to freeze them, not just to predict with the module.
+
+    Those are a block whose parameters are all frozen, and a layer with buffers inside a block in training.
+    """
+    frozen = set()
+    for block in module.modules():
+        if block.training:
+            frozen |= {layer for layer in block.children() if _has_buffers(layer)}
+        elif list(block.parameters()) and not trainable(block):
+            frozen |= set(block.modules())
+    return {layer for layer in frozen if not layer.training}
+
+
+def frozen_statistics(module: nn.Module) -> list[str]:
+    """The names of the frozen layers that have buffers, such as batch normalisation."""
+    frozen = frozen_layers(module)
+    return [name for name, layer in module.named_modules() if layer in frozen and _has_buffers(layer)]
+
+
+def _has_buffers(layer: nn.Module) -> bool:
+    return bool(list(layer.buffers(recurse=False)))
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a block. Afterwards each layer has its own mode back, so a frozen one stays so."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def follow_weights(module: nn.Module, steps: int = 1) -> None:
+    """Let parametrisations with state, such as spectral normalisation, catch up with the weights."""
+    with torch.no_grad():
+        for layer in module.modules():
+            if isinstance(layer, parametrize.ParametrizationList) and list(layer.buffers()):
+                for _ in range(steps):
+                    layer()
+
+
+def check_reach(loss: Tensor, weights: Iterable[Tensor]) -> None:
+    """Refuse a loss that depends on trainable tensors other than `weights`, as nothing would train them."""
+    own = {id(weight) for weight in weights}
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
+            raise InputError(
+                f"the loss depends on a parameter of shape {tuple(leaf.shape)} from outside the copy of "
+                "the module that is trained, such as a penalty on the original's weights or a parameter "
+                "of the loss: use it in the module's forward() and return it, or the penalty, beside the "
+                "outputs; or use the option weight_decay; or freeze it with requires_grad_(False)"
+            )

@@ -1,0 +1,84 @@
+"""A trial of a user's module and loss before joining, since later the others would only see a stop."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from securefed.dp.generator import OwnGenerator
+from securefed.dp.modules import check_reach, copy_of, trainable
+from securefed.errors import InputError
+from securefed.learning.examples import Batch
+from securefed.learning.network import Task
+from securefed.learning.settings import Fitting, Privacy
+
+_BROADCASTING = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
+
+
+class _SameShapes(TorchFunctionMode):
+    """Torch would only warn, broadcast outputs against targets, and train a useless model."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _BROADCASTING and args[0].shape != args[1].shape:
+            raise ValueError(f"the target size differs from that of the outputs, {tuple(args[0].shape)}")
+        return func(*args, **(kwargs or {}))
+
+
+def try_out(task: Task, fitting: Fitting, privacy: Privacy | None) -> bool:
+    """Take gradients on a copy of the module. Return whether it, or the loss, draws random numbers."""
+    module, is_random = copy_of(task.module), False
+    for batch in _batches(task, fitting, privacy):
+        try:
+            is_random |= _try_batch(task, module, batch, must_be_finite=privacy is None)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"the module or loss fails on this data, with inputs of shape {tuple(batch.inputs.shape)} "
+                f"and targets of {tuple(batch.targets.shape)}, assets first: {type(error).__name__}: {cause}"
+            ) from error
+    return is_random
+
+
+def _batches(task: Task, fitting: Fitting, privacy: Privacy | None) -> Iterator[Batch]:
+    """Batches of each size that training will use."""
+    everyone = np.arange(len(task.examples))
+    validating, training = np.split(everyone, [int(fitting.validation * len(everyone))])
+    parts = np.array_split(training, -(-len(training) // fitting.batch_size))
+    parts += [
+        np.append(validating[start:], training)[: len(parts[0])] for start in validating[:: len(parts[0])]
+    ]
+    if privacy and privacy.unit == "asset":
+        parts = parts[:1]  # The per-asset gradients try every asset themselves.
+    for part in parts:
+        yield from task.examples.batches(part, lambda ids, _: np.empty(0))
+
+
+def _try_batch(task: Task, module: nn.Module, batch: Batch, *, must_be_finite: bool) -> bool:
+    weights: list[Tensor] = list(trainable(module).values())
+    inputs, targets = (part.to(weights[0].device) for part in (batch.inputs, batch.targets))
+    with OwnGenerator(0) as generator:
+        outputs = module(inputs)
+        with _SameShapes():
+            loss = task.losses(outputs, targets).sum()
+        check_reach(loss, weights)
+        draws = generator.draws
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    if generator.draws > draws:
+        raise InputError(
+            "the module draws random numbers in its backward pass: keep dropout out of checkpoints"
+        )
+    if sparse := next(
+        (name for name, part in zip(trainable(module), gradients, strict=True) if part.is_sparse), ""
+    ):
+        raise InputError(f"{sparse} has a sparse gradient: leave out sparse=True")
+    if must_be_finite and not all(part.isfinite().all() for part in gradients):
+        raise ValueError("the gradient at the starting weights is not finite")
+    return draws > 0
