@@ -89,6 +89,18 @@ def test_a_reader_that_keeps_old_values_alive_is_reported(tmp_path):
             store.drop_history()
 
 
+def test_the_coordinator_says_that_a_client_has_lost_its_folder(tmp_path):
+    sites = Sites(tmp_path, Rules())
+    request = sites.until(1, "upload")["c0"]
+    sites.clients["c0"].close()
+    shutil.rmtree(client_folder(tmp_path, "c0"))
+    with (
+        sites.build("c0") as client,
+        pytest.raises(RunError, match="lost its state, and the run cannot go on"),
+    ):
+        sites.coordinator.receive(client.handle(request))
+
+
 @pytest.mark.parametrize("party", ["c0", None], ids=["client", "coordinator"])
 def test_a_flipped_bit_is_named_or_changes_nothing(party, tmp_path):
     sites = Sites(tmp_path, Rules(dropouts=1), query=PRIVATE)

@@ -159,6 +159,9 @@ class Coordinator:
                 raise PlanMismatch(
                     f"the plan of {name!r} differs: {self.charter.difference(bytes(frame.payload))}"
                 )
+            if statement.run == progress.run != NOTHING:  # only a client without state names the run
+                then = "it counts as a dropout" if self.charter.rules.dropouts else "the run cannot go on"
+                raise ClientStopped(f"{name!r} has lost its state, and {then} unless its folder is put back")
             raise ClientStopped(f"{name!r} has stopped in round {self.round}; only that site knows why")
         if statement.run != (self.charter.digest if kind == "hello" else progress.run):
             raise Replay(f"a message of {name!r} belongs to another run")
