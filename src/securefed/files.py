@@ -14,8 +14,13 @@ def client_folder(run_folder: Path, name: str) -> Path:
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one step, with a file that only its owner can read."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-", delete=False) as partial:
-        partial.write(content)
-        partial.flush()
-        os.fsync(partial.fileno())
-    Path(partial.name).replace(path)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    try:
+        with os.fdopen(descriptor, "wb") as partial:
+            partial.write(content)
+            partial.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    except OSError as error:
+        Path(name).unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None  # a failed write names no file

@@ -36,6 +36,8 @@ def execute(arguments: list[str]) -> int:
         message, code = error.format_message(), 2
     except (SecureFedError, OSError) as error:
         message, code = str(error), 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        message, code = "this machine has too little memory: use less data or a smaller model", 1
     typer.echo(f"error: {' '.join(message.splitlines())}", err=True)
     return code
 

@@ -13,11 +13,24 @@ def predict(
     file: Annotated[Path, typer.Argument(help="Each asset's history so far: a table, or a folder of them.")],
     client: Annotated[str | None, typer.Option(help="Whose model, when each client has its own.")] = None,
     every_row: Annotated[bool, typer.Option("--every-row", help="Not only each asset's last row.")] = False,
+    explain: Annotated[bool, typer.Option("--explain", help="Add a column with each row's problem.")] = False,
+    whole_histories: Annotated[
+        bool, typer.Option("--whole-histories", help="Vouch that each record starts when its asset was new.")
+    ] = False,
 ) -> None:
-    """Print asset,time,rul as CSV for each asset's last row."""
+    """Print asset,time,rul as CSV for each asset's last row.
+
+    Where a record cannot bear a prediction, rul is empty, the cause is printed, and the exit code is 1.
+    """
     from securefed.reports.tables import to_csv
+    from securefed.rul.predictor import describe_problems
 
     predictor = securefed.load(run_dir, client)
     if predictor.plan.data.simulated:
         typer.echo("This model was trained on simulated data.", err=True)
-    typer.echo(to_csv(predictor.predict(file, every_row=every_row)), nl=False)
+    rows = predictor.predict(file, every_row=every_row, explain=True, whole_histories=whole_histories)
+    typer.echo(to_csv(rows if explain else rows.drop(columns="problem")), nl=False)
+    for line in describe_problems(rows):
+        typer.echo(f"warning: {line}", err=True)
+    if rows["rul"].isna().any():
+        raise typer.Exit(1)

@@ -3,24 +3,39 @@
 import json
 from pathlib import Path
 
-import safetensors.numpy
+import numpy as np
 
 from securefed.errors import InputError
+from securefed.experiments.model_file import pack, plan_checksum, unpack
 from securefed.experiments.result import FORMAT, Result
 from securefed.files import client_folder, write_atomically
+from securefed.learning.trainee import Tensors
+from securefed.learning.trees.ensemble import Ensemble
+from securefed.rul.checks.profile import Profile
+from securefed.rul.features.pipelines import pipeline_of
+from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 
 PLAN, RESULT, REPORT, MODEL = "plan.toml", "result.json", "report.html", "model.safetensors"
+PROFILE = "profile.safetensors"  # apart from the model, since epsilon covers the model and not this
 
 
-def claim(folder: Path) -> None:
-    """Make an empty folder, or refuse: nothing is ever overwritten."""
+def claim(folder: Path, first: str | None = None) -> None:
+    """Make an empty folder, or refuse: nothing is ever overwritten.
+
+    Of two runs that come at once, only one can create the file named `first`.
+    """
+    taken = InputError(f"{folder} already holds files: choose another folder, or remove that one")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
-            raise InputError(f"{folder} already holds files: choose another folder, or remove that one")
+            raise taken
+        if first:
+            (folder / first).touch(exist_ok=False)
     except OSError as error:
+        if isinstance(error, FileExistsError) and folder.is_dir():
+            raise taken from None
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
 
 
@@ -39,17 +54,20 @@ def check_format(path: Path) -> None:
 
 
 def write_result(result: Result, folder: Path) -> None:
+    """result.json comes last, since it marks the folder as a finished run."""
     from securefed.reports.run import run_report
 
-    write_atomically(folder / PLAN, result.plan.to_toml().encode())
+    plan, summary = result.plan.to_toml(), result.summary()
+    write_atomically(folder / PLAN, plan.encode())
+    checksum = plan_checksum(plan)
     for client, predictor in result.predictors.items():
         own = client_folder(folder, client)
-        write_atomically(own / MODEL, safetensors.numpy.save(predictor.learnt))
+        write_atomically(own / MODEL, pack(predictor.learnt, checksum))
+        if predictor.profiles:
+            write_atomically(own / PROFILE, pack(predictor.profiles[0].tensors(), checksum))
         write_json(own / "metrics.json", result.metrics and result.metrics["clients"].get(client))
-    summary = result.summary()
+    write_atomically(folder / REPORT, run_report(summary, result.predictions, result.curves, plan).encode())
     write_json(folder / RESULT, summary)
-    report = run_report(summary, result.predictions, result.curves, result.plan.to_toml())
-    write_atomically(folder / REPORT, report.encode())
 
 
 def load(run_folder: Path | str, client: str | None = None) -> Predictor:
@@ -67,8 +85,36 @@ def load(run_folder: Path | str, client: str | None = None) -> Predictor:
         raise InputError(f"each client has its own model here: name one of {', '.join(names)}")
     if client is not None and client not in names:
         raise InputError(f"{folder} has no model of client {client!r}: name one of {', '.join(names)}")
-    client = client or names[0]
+    checksum = plan_checksum((folder / PLAN).read_text(encoding="utf-8-sig"))
+
+    def read(path: Path) -> tuple[Tensors, bool]:
+        tensors, trained_with = unpack(path)
+        if trained_with not in (None, checksum):
+            raise InputError(
+                f"{folder / PLAN} is damaged, changed or another run's: it is not the plan of {path}"
+            )
+        return tensors, trained_with is not None
+
+    served = names if client is None else [client]
+    learnt, is_checked = read(paths[served[0]])
+    files = (paths[name].with_name(PROFILE) for name in served)
+    profiles = tuple(Profile.from_tensors(read(path)[0]) for path in files if path.is_file())
+    predictor = Predictor(plan, served[0], learnt, profiles)
+    if not is_checked and not _works(predictor):
+        raise InputError(f"{paths[served[0]]} is damaged, or is not a model of {folder / PLAN}")
+    return predictor
+
+
+def _works(predictor: Predictor) -> bool:
+    """A model of format 1 has no checksum, so only damage that keeps it from working can be found."""
+    plan, learnt = predictor.plan, predictor.learnt
+    age, columns = np.arange(2.0), len(pipeline_of(plan).names(plan.data.features))
+    asset = Asset("", age, age, np.ones((2, len(plan.data.features))), np.zeros(2, np.int64), age)
     try:
-        return Predictor(plan, client, safetensors.numpy.load_file(paths[client]))
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{paths[client]} is damaged: {error}") from None
+        trees = Ensemble.found_in(learnt)
+        if trees and not ((trees.feature >= 0) & (trees.feature < columns)).all():
+            return False
+        finite = all(np.isfinite(tensor).all() for name, tensor in learnt.items() if "threshold" not in name)
+        return finite and bool(predictor.table([asset])["rul"].notna().all())
+    except (LookupError, ValueError, TypeError, RuntimeError):
+        return False

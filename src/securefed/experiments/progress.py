@@ -15,6 +15,13 @@ def progress_bar(title: str, shown: bool) -> Iterator[Callable[[float], None]]:
         yield lambda _: None
         return
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
+    # Redirecting would swap the streams of the whole process, and two threads would restore them wrongly.
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as progress:
         task = progress.add_task(escape(title), total=1)
         yield lambda done: progress.update(task, completed=done)

@@ -1,5 +1,6 @@
 """One simulated run, with every party in this process."""
 
+import sqlite3
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,8 @@ from typing import Any
 
 from securefed.dp.events import Gaussian
 from securefed.dp.ledger import Ledger
-from securefed.errors import InputError
-from securefed.experiments.folder import claim, write_result
+from securefed.errors import InputError, RunError
+from securefed.experiments.folder import PLAN, claim, write_result
 from securefed.experiments.origin import Origin
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result, privacy_spent, score, title_of
@@ -27,6 +28,7 @@ from securefed.rul.splits import censor_at, hold_out, pooled, split_clients
 from securefed.transport.inprocess import run_alone, simulate
 
 Source = str | Path | Plan | Federation
+MAX_SIMULATED_WEIGHTS = 2**27  # each takes about 35 bytes with its optimiser and its messages
 
 
 def run(
@@ -49,15 +51,21 @@ def run(
     experiment = prepare(loaded, **options)
     for warning in warnings_of(experiment.plan):
         warnings.warn(warning, stacklevel=2)
-    result = carry_out(experiment, None if out is None else Path(out), progress)
-    if result.folder:
-        Origin(
-            source=str(federation) if isinstance(federation, str | Path) and not frames else None,
-            data=None if data is None else Path(data),
-            subset=subset,
-            devices=devices,
-            holdout=options.get("holdout"),
-        ).write(result.folder)
+    if out is None:
+        return carry_out(experiment, progress=progress)
+    origin = Origin(
+        source=str(federation) if isinstance(federation, str | Path) and not frames else None,
+        data=None if data is None else Path(data),
+        subset=subset,
+        devices=devices,
+        holdout=options.get("holdout"),
+    )
+    try:
+        result = carry_out(experiment, Path(out), progress)
+        origin.write(Path(out))
+        write_result(result, Path(out))
+    except (OSError, sqlite3.Error) as error:
+        raise RunError(f"cannot write the run to {out}: {error}") from None
     return result
 
 
@@ -112,23 +120,33 @@ def prepare(
     if censor is not None:
         federation = censor_at(federation, censor)
     plan = resolve(federation.plan)
+    copies = 1 if plan.training.strategy == "central" else len(plan.clients)
+    if (weights := copies * model_of(plan).weights(plan)) > MAX_SIMULATED_WEIGHTS:
+        raise InputError(
+            f"the models of {copies:,} clients have {weights:,} weights together, "
+            f"and the limit for one process is {MAX_SIMULATED_WEIGHTS:,}: lower hidden, or use fewer clients"
+        )
     for name, fleet in federation.fleets.items():
         check_fleet(plan.privacy, name, len(fleet.train))
     return Experiment(replace(federation, plan=plan), held_out)
 
 
 def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool = False) -> Result:
+    """Train and score. The parties keep their records in `folder`, which must be empty."""
     plan, fleets = experiment.plan, experiment.federation.fleets
     started = time.process_time()
     learners = experiment.learners()
     if folder:
-        claim(folder)
+        claim(folder, PLAN)
     with progress_bar(title_of(plan), progress) as report:
         charges, cost = _train(plan, learners, folder, report)
     cost["cpu_seconds"] = round(time.process_time() - started, 3)
-    predictors = {name: Predictor(plan, name, learner.export()) for name, learner in learners.items()}
+    predictors = {
+        name: Predictor.trained(plan, name, learner.export(), fleets[name].train)
+        for name, learner in learners.items()
+    }
     predictions, metrics = score(plan, predictors, {name: fleet.test for name, fleet in fleets.items()})
-    result = Result(
+    return Result(
         plan=plan,
         metrics=metrics,
         validation=score(plan, predictors, experiment.held_out)[1],
@@ -143,9 +161,6 @@ def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool
         ),
         folder=folder,
     )
-    if folder:
-        write_result(result, folder)
-    return result
 
 
 def _train(

@@ -17,23 +17,30 @@ class Moments:
     """
 
     def __init__(self, values: NDArray[np.float64], group: NDArray[np.int64], groups: int) -> None:
-        self._values, self._group = values, group
-        self._shape = (groups, values.shape[1])
+        self._values, self._group, self._groups = values, group, groups
         self._found: Tensors = {}
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self._groups, self._values.shape[1]
+
+    @property
+    def _has_means(self) -> bool:
+        return "mean" in self._found
 
     def describe(self) -> Query | None:
         if "deviation" in self._found:
             return None
         cells = self._shape[0] * self._shape[1]
-        sums = Segment(cells, 2.0**140, 2.0**-100) if self._found else Segment(cells, 2.0**90, 2.0**-80)
-        return Query("squares" if self._found else "means", (Segment(cells, MAX_ROWS, 1.0), sums))
+        sums = Segment(cells, 2.0**140, 2.0**-100) if self._has_means else Segment(cells, 2.0**90, 2.0**-80)
+        return Query("squares" if self._has_means else "means", (Segment(cells, MAX_ROWS, 1.0), sums))
 
     def contribute(self) -> Vector:
         groups, columns = self._shape
         counts, sums = np.empty(self._shape), np.empty(self._shape)
         for column in range(columns):
             values = self._values[:, column]
-            if self._found:
+            if self._has_means:
                 values = (values - self._found["mean"][self._group, column]) ** 2
             present = ~np.isnan(values)
             counts[:, column] = np.bincount(self._group, present, groups)
@@ -43,7 +50,7 @@ class Moments:
     def absorb(self, total: Vector) -> None:
         counts, sums = total.reshape(2, *self._shape)
         means = sums / np.maximum(counts, 1)
-        self._found |= {"deviation": np.sqrt(np.maximum(means, 0))} if self._found else {"mean": means}
+        self._found |= {"deviation": np.sqrt(np.maximum(means, 0))} if self._has_means else {"mean": means}
 
     def save(self) -> bytes:
         return safetensors.numpy.save(self._found)
@@ -52,7 +59,7 @@ class Moments:
         self._found = safetensors.numpy.load(state)
 
     def progress(self) -> float:
-        return len(self._found) / 2
+        return (self._has_means + ("deviation" in self._found)) / 2
 
     def export(self) -> Tensors:
         return self._found

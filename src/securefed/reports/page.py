@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -18,6 +19,7 @@ METRIC_NAMES = {
     "fraction_loss": "MSE + max error",
     "assets": "assets",
 }
+_DRAWING = threading.Lock()  # all of matplotlib's figures share one formula parser
 
 
 def number(value: float) -> str:
@@ -46,7 +48,8 @@ def panels(
 
 def image(figure: Figure, kind: str = "png") -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=130)
+    with _DRAWING:
+        figure.savefig(buffer, format=kind, dpi=130)
     return buffer.getvalue()
 
 

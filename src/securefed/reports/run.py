@@ -41,7 +41,9 @@ def _learning_curves(curves: dict[str, dict[str, list[float]]]) -> Figure:
         for name in names:
             losses = pd.Series(curves[name][kind]).dropna()
             panel.plot(losses.index + 1, losses, linewidth=1.2)
-        panel.set(xlabel="round", ylabel=f"{kind} loss", yscale="log")
+        panel.set(xlabel="round", ylabel=f"{kind} loss")
+        if any(loss > 0 for name in names for loss in curves[name][kind]):
+            panel.set(yscale="log")
         if 1 < len(names) <= len(COLOURS):
             panel.legend([literal(name) for name in names], frameon=False)
     return figure

@@ -16,13 +16,25 @@ class Asset:
     name: str
     stamps: NDArray[Any]  # the time column as the user gave it
     age: NDArray[np.float64]  # time since the first row, in the horizon's unit
-    sensors: NDArray[np.float64]  # a column for each of the plan's features; NaN only before a first reading
+    sensors: NDArray[np.float64]  # a column for each of the plan's features; NaN until read in that regime
     regime: NDArray[np.int64]  # not negative, and the same for one operating condition at every client
     rul: NDArray[np.float64]  # uncapped; NaN where a row is not scored
     failed: bool = True  # an asset that is still running has a lower bound in `rul`
+    gaps: NDArray[np.bool_] | None = None  # the cells of `sensors` that had no reading, if any were filled
 
     def __len__(self) -> int:
         return len(self.age)
+
+    @property
+    def read(self) -> NDArray[np.bool_]:
+        """The cells of `sensors` that hold a reading of their own."""
+        return ~(np.isnan(self.sensors) if self.gaps is None else self.gaps)
+
+    def by_regime(self) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        """The rows in the order of regime and then time, and which of them is its regime's first."""
+        order = self.regime.argsort(kind="stable")
+        regime = self.regime[order]
+        return order, np.concatenate([[True], regime[1:] != regime[:-1]])
 
     def spread(self, most: int) -> NDArray[np.intp]:
         """At most this many rows, evenly spaced and ending with the last."""
@@ -32,7 +44,8 @@ class Asset:
     def until(self, rows: int) -> "Asset":
         """This asset as it was known after its first `rows` rows."""
         columns = ("stamps", "age", "sensors", "regime", "rul")
-        return replace(self, **{column: getattr(self, column)[:rows] for column in columns})
+        gaps = None if self.gaps is None else self.gaps[:rows]
+        return replace(self, gaps=gaps, **{column: getattr(self, column)[:rows] for column in columns})
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,17 @@
 """One client's trained model."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from securefed.learning.trainee import Tensors
 from securefed.learning.trees.ensemble import Ensemble
+from securefed.rul.checks.faults import Examined, Examiner
+from securefed.rul.checks.profile import Profile
 from securefed.rul.data.assets import read_assets
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
@@ -15,22 +19,58 @@ from securefed.rul.models import model_of
 from securefed.rul.plan import Plan
 from securefed.rul.targets import to_rul
 
+MOST_NAMED = 20  # assets in one warning
+
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
+    """`learnt` holds the model, and `profiles` describes the training records of the sites that it serves."""
+
     plan: Plan
     client: str
     learnt: Tensors
+    profiles: tuple[Profile, ...] = ()
 
-    def predict(self, source: pd.DataFrame | Path | str, *, every_row: bool = False) -> pd.DataFrame:
+    @classmethod
+    def trained(cls, plan: Plan, client: str, learnt: Tensors, assets: list[Asset]) -> Self:
+        """The model of a client whose own training assets are `assets`."""
+        return cls(plan, client, learnt, (Profile.of(assets, plan.data),))
+
+    def predict(
+        self,
+        source: pd.DataFrame | Path | str,
+        *,
+        every_row: bool = False,
+        explain: bool = False,
+        whole_histories: bool = False,
+    ) -> pd.DataFrame:
         """`asset`, `time` and `rul` at each asset's last row, in the unit of the plan's horizon.
 
-        Give each asset's history from its first row: features are measured against its early life.
+        `source` is a DataFrame, a file or a folder with each asset's history from its first row. `rul` is NaN
+        where sensors are blank or frozen, the record starts in mid-life or the regime is unknown, and a
+        `UserWarning` names the assets and the causes.
+
+        `every_row` predicts at all rows. `explain` gives the causes in a column `problem` in place of the
+        warning. `whole_histories` vouches that each record starts when its asset was new.
         """
-        source = source if isinstance(source, pd.DataFrame) else Path(source)
         assets, _ = read_assets(source, self.plan.data, role="predict")
-        rows = self.table(assets)[["asset", "time", "rul"]]
-        return rows if every_row else rows.drop_duplicates("asset", keep="last").reset_index(drop=True)
+        examiners = [
+            Examiner(self.plan, self.learnt, profile, whole_histories) for profile in self.profiles or [None]
+        ]
+        examined = [_examine(asset, examiners) for asset in assets]
+        rows = self.table([own.asset for own in examined])[["asset", "time", "rul"]]
+        lengths = np.array([len(asset) for asset in assets])
+        faults = np.concatenate([own.faults for own in examined])
+        doubts = np.array([own.doubt for own in examined], object).repeat(lengths)
+        sound = faults == ""
+        rows = rows.assign(rul=rows["rul"].where(sound), problem=np.where(sound, doubts, faults))
+        if not every_row:
+            rows = rows.iloc[lengths.cumsum() - 1].reset_index(drop=True)
+        if explain:
+            return rows
+        if lines := describe_problems(rows, most_causes=MOST_NAMED):
+            warnings.warn("\n".join(lines), stacklevel=2)
+        return rows.drop(columns="problem")
 
     def importance(self) -> pd.DataFrame | None:
         """For trees, each feature's share of the `gain` and its number of `splits`, by falling gain."""
@@ -59,3 +99,31 @@ class Predictor:
                 "truth": np.concatenate(truth),
             }
         )
+
+
+def _examine(asset: Asset, examiners: list[Examiner]) -> Examined:
+    """An asset whose site is not named may be any site's, so a fault counts if every profile finds one."""
+    first = examiners[0].examine(asset)
+    if not first.faults.any():
+        return first
+    others = (examiner.examine(asset) for examiner in examiners[1:])
+    return next((own for own in others if not own.faults.any()), first)
+
+
+def describe_problems(rows: pd.DataFrame, most_causes: int | None = None) -> list[str]:
+    """Explained predictions in words: the doubts, then each asset that is left empty, then their count."""
+    empty, lines = rows["rul"].isna(), []
+    for doubt, own in rows[~empty & (rows["problem"] != "")].groupby("problem", sort=False):
+        names = own["asset"].unique()
+        more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+        lines.append(f"asset {', '.join(map(repr, names[:MOST_NAMED]))}{more}: {doubt}")
+    faulty = rows[empty].drop_duplicates("asset", keep="last")
+    shown = faulty[:most_causes]
+    lines += [
+        f"asset {name!r}: {cause}" for name, cause in zip(shown["asset"], shown["problem"], strict=True)
+    ]
+    if len(faulty):
+        rest = "; explain=True gives every cause" if len(shown) < len(faulty) else ""
+        counts = f"{len(faulty):,} of {rows['asset'].nunique():,} assets"
+        lines.append(f"rul is left empty in {empty.sum():,} row(s), of {counts}{rest}")
+    return lines

@@ -7,10 +7,16 @@ from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.models import model_of
 from securefed.rul.plan import Plan
 
+MAX_WEIGHTS = 2**25
+MAX_HORIZON = 1e30  # as for any time in a table
+MAX_CAP_RATIO = 1e6
+MIN_SAMPLING_RATE = 1e-6
+
 
 def resolve(plan: Plan) -> Plan:
     """The plan with every setting decided, from its public values alone."""
     training = plan.training
+    _check_scales(plan)
     if training.federated:
         plan.aggregation.check(len(plan.clients), private=plan.privacy is not None)
     elif plan.privacy and plan.privacy.unit == "client":
@@ -23,7 +29,28 @@ def resolve(plan: Plan) -> Plan:
     plan = plan.with_defaults(model_of(plan).defaults(plan))
     check_settings(plan.training, plan.privacy)
     pipeline_of(plan)
+    if (weights := model_of(plan).weights(plan)) > MAX_WEIGHTS:
+        raise InputError(
+            f"{training.model} with hidden = {plan.training.hidden} has {weights:,} weights, "
+            f"and the limit is {MAX_WEIGHTS:,}: lower hidden"
+        )
     return Plan.parse(plan.model_dump())
+
+
+def _check_scales(plan: Plan) -> None:
+    """Refuse numbers that would overflow in the scores, the labels or the accounting."""
+    if plan.privacy and plan.privacy.sampling_rate < MIN_SAMPLING_RATE:
+        raise InputError(
+            f"sampling_rate must be at least {MIN_SAMPLING_RATE:g} (got {plan.privacy.sampling_rate:g})"
+        )
+    horizon, cap = plan.data.horizon, plan.training.label_cap
+    if not 1 / MAX_HORIZON <= horizon <= MAX_HORIZON:
+        raise InputError(f"horizon must lie from {1 / MAX_HORIZON:g} to {MAX_HORIZON:g} (got {horizon:g})")
+    if cap and not horizon / MAX_CAP_RATIO <= cap <= horizon * MAX_CAP_RATIO:
+        raise InputError(
+            f"label_cap must lie within a factor of {MAX_CAP_RATIO:,.0f} of the horizon, "
+            f"{horizon:g} (got {cap:g})"
+        )
 
 
 def warnings_of(plan: Plan) -> list[str]:

@@ -2,6 +2,8 @@
 
 import hashlib
 from dataclasses import replace
+from itertools import compress
+from numbers import Integral
 
 import numpy as np
 
@@ -30,7 +32,8 @@ def split_clients(federation: Federation, clients: int, split: str) -> Federatio
     sizes = np.array([len(fleet.train) for fleet in fleets.values()])
     if split not in SPLITS:
         raise InputError(f"there is no split named {split!r}: choose from {', '.join(SPLITS)}")
-    if not len(fleets) <= clients <= (most := min(sizes.sum(), MAX_CLIENTS)):
+    most = min(sizes.sum(), MAX_CLIENTS)
+    if not isinstance(clients, Integral) or not len(fleets) <= clients <= most:
         raise InputError(f"clients must be from {len(fleets)} to {most} for this federation, not {clients}")
     counts = np.ones(len(fleets), dtype=int)
     for _ in range(clients - len(fleets)):
@@ -65,34 +68,51 @@ def censor_at(federation: Federation, age: float) -> Federation:
 def hold_out(federation: Federation, share: float) -> tuple[Federation, dict[str, list[Asset]]]:
     """Set a share of each client's training assets aside, to score settings without the test assets.
 
-    A hash of its name decides each asset's lot, so that no asset's lot depends on another's.
+    A hash of its name draws each asset's lot. Where epsilon protects assets, no lot may depend on which
+    others exist, so the draw stands. Otherwise a client keeps one asset, and gives up one if it has two.
     """
     if not 0 < share < 1:
         raise InputError(f"holdout must lie between 0 and 1, not {share}")
     plan, fleets, held = federation.plan, {}, {}
     for client, fleet in federation.fleets.items():
-        kept, held[client] = [], list[Asset]()
-        for asset in fleet.train:
-            key = hashlib.sha256(repr((plan.training.seed, client, asset.name)).encode()).digest()
-            random = np.random.default_rng(int.from_bytes(key))
-            if random.random() < share:
-                held[client] += _cut_short(plan, asset, random)
-            else:
-                kept.append(asset)
-        fleets[client] = replace(fleet, train=kept)
+        keys = (repr((plan.training.seed, client, asset.name)).encode() for asset in fleet.train)
+        randoms = [np.random.default_rng(int.from_bytes(hashlib.sha256(key).digest())) for key in keys]
+        lots = np.array([random.random() for random in randoms])
+        aside = lots < share
+        if len(lots) and not (plan.privacy and plan.privacy.unit == "asset"):
+            aside[lots.argmin()] = True
+            aside[lots.argmax()] = False
+        held[client] = [_cut_short(plan, fleet.train[i], randoms[i]) for i in np.flatnonzero(aside)]
+        kept, notes = list(compress(fleet.train, ~aside)), fleet.notes
+        if not held[client]:
+            notes += ("holdout set none of its assets aside, so the held-out scores leave it out",)
+        elif not kept:
+            notes += ("holdout set all its assets aside, so it adds only its noise to the training",)
+            kept = [_unlabelled(fleet.train[0])]
+        fleets[client] = replace(fleet, train=kept, notes=notes)
+    aside_in_all = sum(map(len, held.values()))
+    if aside_in_all in (0, sum(len(fleet.train) for fleet in federation.fleets.values())):
+        purpose = "train on" if aside_in_all else "score"
+        raise InputError(f"holdout {share:g} leaves no asset at all to {purpose}: try another share or seed")
     return replace(federation, fleets=fleets), held
 
 
-def _cut_short(plan: Plan, asset: Asset, random: np.random.Generator) -> list[Asset]:
+def _unlabelled(like: Asset) -> Asset:
+    """Stands for an empty fleet: one row without a reading or a label, which adds zero to every sum."""
+    zero, sensors = np.zeros(1), np.full((1, like.sensors.shape[1]), np.nan)
+    return Asset("", zero, zero, sensors, np.zeros(1, np.int64), np.full(1, np.nan))
+
+
+def _cut_short(plan: Plan, asset: Asset, random: np.random.Generator) -> Asset:
     """Score an asset where a test record might end. Models are causal, so that equals cutting it there."""
     if plan.training.target == "fraction":
-        return [asset]
+        return asset
     rows = np.arange(len(asset))
     likely = rows[(rows >= 0.1 * len(asset)) & (asset.rul <= 1.5 * plan.data.horizon)]
     ends = random.choice(likely if len(likely) else rows, CUTS_AN_ASSET)
     rul = np.full(len(asset), np.nan)
     rul[ends] = asset.rul[ends]
-    return [replace(asset, rul=rul).until(ends.max() + 1)]
+    return replace(asset, rul=rul).until(ends.max() + 1)
 
 
 def pooled(fleets: dict[str, Fleet]) -> list[Asset]:

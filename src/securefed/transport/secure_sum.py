@@ -1,7 +1,11 @@
 """One secure sum of plain arrays, through the real protocol and without torch."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -66,15 +70,16 @@ def secure_sum(
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]}: {first['msg']}") from None
-    arrays = [_numbers(vector, index) for index, vector in enumerate(vectors)]
+    arrays = [_numbers(vector, index) for index, vector in enumerate(_listed(vectors, "vectors"))]
     rules.check(len(arrays), private=False)
     if odd := next((index for index, array in enumerate(arrays) if array.shape != arrays[0].shape), None):
         raise InputError(f"vector {odd} has shape {arrays[odd].shape}, and vector 0 has {arrays[0].shape}")
-    gone = set(drop)
-    if len(gone) > dropouts or not gone <= set(range(len(arrays))):
+    gone = {int(index) if isinstance(index, Integral) else -1 for index in _listed(drop, "drop")}
+    if len(gone) > rules.dropouts or not gone <= set(range(len(arrays))):
         raise InputError(f"drop must list at most dropouts = {dropouts} indices from 0 to {len(arrays) - 1}")
 
-    query = Query("sum", (Segment(arrays[0].size, bound, precision),))
+    step = None if precision is None else _size(precision, "precision")
+    query = Query("sum", (Segment(arrays[0].size, _size(bound, "bound"), step),))
     totals: list[Vector] = []
     replies: list[bytes] = []
     learners = {str(index): _OneVector(array, query, totals) for index, array in enumerate(arrays)}
@@ -96,11 +101,37 @@ def secure_sum(
     return SecureSum(totals[0].reshape(arrays[0].shape), uploads, traffic)
 
 
+def _listed(values: Any, name: str) -> list[Any]:
+    # These can be iterated, but not to the values that were meant.
+    if not isinstance(values, str | bytes | Mapping):
+        with suppress(TypeError):
+            return list(values)
+    raise InputError(f"{name} should be a list, not {type(values).__name__}")
+
+
+def _size(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or value < 0 or not value <= sys.float_info.max:
+        raise InputError(f"{name} should be a finite number that is not negative (got {value!r:.40})")
+    return float(value)
+
+
+def _plain(vector: Any) -> Any:
+    """Tensors, also within lists, without their gradient, device or special type. torch is never imported."""
+    if hasattr(vector, "detach") and hasattr(vector, "is_complex"):
+        tensor = vector.detach().cpu().to_dense()
+        return tensor.double() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+    if isinstance(vector, list | tuple) and vector and not isinstance(vector[0], int | float):
+        return [_plain(part) for part in vector]
+    return vector
+
+
 def _numbers(vector: ArrayLike, index: int) -> Vector:
+    if np.ma.isMaskedArray(vector) and np.ma.is_masked(vector):
+        raise InputError(f"vector {index} has masked entries: fill them")
     try:
-        array = np.asarray(vector)
-    except ValueError:
+        array = np.asarray(_plain(vector))
+    except (ValueError, TypeError, RuntimeError):
         array = None
     if array is None or array.dtype.kind not in "biuf":
         raise InputError(f"vector {index} is not an array of real numbers")
-    return array if array.dtype.kind == "f" else array.astype(np.float64)
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)

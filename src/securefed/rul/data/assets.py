@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data import turbofan
+from securefed.rul.data.gaps import fill_gaps
 from securefed.rul.data.leaks import leaking_features
 from securefed.rul.data.names import LABEL, key
 from securefed.rul.data.records import Records, Role
@@ -74,18 +75,19 @@ def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
         rul = np.where(np.repeat(failed, ends - starts), rul, records.columns[LABEL])
         failed[:] = True  # what a test asset's `rul` holds is exact
     regime, notes = _regimes(records)
-    sensors, gap_notes = _sensors(records)
-    notes = (*records.notes, *notes, *gap_notes)
-    if records.role == "train" and not failed.all():
-        notes += (
-            f"{(~failed).sum():,} of {len(failed):,} assets are still running, and teach a lower bound",
-        )
+    sensors = _sensors(records)
     assets = [
         Asset(name, stamps[rows], age[rows], sensors[rows], regime[rows], rul[rows], has_failed)
         for name, rows, has_failed in zip(
             records.names, map(slice, starts, ends), failed.tolist(), strict=True
         )
     ]
+    assets = [fill_gaps(asset, np.isnan(asset.sensors)) for asset in assets]
+    notes = (*records.notes, *notes, *_gap_notes(assets, records.data))
+    if records.role == "train" and not failed.all():
+        notes += (
+            f"{(~failed).sum():,} of {len(failed):,} assets are still running, and teach a lower bound",
+        )
     return assets, notes
 
 
@@ -159,27 +161,27 @@ def _regimes(records: Records) -> tuple[NDArray[np.int64], tuple[str, ...]]:
     return regime_codes(settings, records.data, int(records.starts[-1])), tuple(notes)
 
 
-def _sensors(records: Records) -> tuple[NDArray[np.float64], tuple[str, ...]]:
-    columns, filled, unread = [], {}, {}
+def _sensors(records: Records) -> NDArray[np.float64]:
     for name in records.data.features:
-        values = records.columns.pop(name)
-        if (gaps := np.isnan(values)).any():
-            values = _fill(values, gaps, records)
-            unread[name] = int(np.isnan(values).sum())
-            if unread[name] == len(values) and records.role == "train":
-                raise InputError(
-                    f"{records.where(0, name)}: no row has a reading; leave it out of data.features"
-                )
-            filled[name] = int(gaps.sum()) - unread[name]
-        columns.append(values)
+        if records.role == "train" and np.isnan(records.columns[name]).all():
+            raise InputError(f"{records.where(0, name)}: no row has a reading; leave it out of data.features")
+    return np.stack([records.columns.pop(name) for name in records.data.features], axis=1)
+
+
+def _gap_notes(assets: list[Asset], data: Data) -> list[str]:
+    gaps, unread = np.zeros((2, len(data.features)), np.int64)
+    for asset in assets:
+        if asset.gaps is not None:
+            gaps += asset.gaps.sum(axis=0)
+            unread += np.isnan(asset.sensors).sum(axis=0)
     notes = []
     for counts, note in (
-        (filled, "filled {:,} gaps with the reading before ({})"),
+        (gaps - unread, "filled {:,} gaps with the reading before ({})"),
         (unread, "left {:,} gaps empty, as they come before an asset's first reading ({})"),
     ):
-        if most := sorted(filter(counts.get, counts), key=lambda name: -counts[name]):
-            listing = ", ".join(f"{counts[name]:,} in {name!r}" for name in most[:5]) + ", ..." * (
-                len(most) > 5
-            )
-            notes.append(note.format(sum(counts.values()), listing))
-    return np.stack(columns, axis=1), tuple(notes)
+        if most := sorted(np.flatnonzero(counts), key=lambda column: -counts[column]):
+            listed = [f"{counts[column]:,} in {data.features[column]!r}" for column in most]
+            if len(listed) > 5:
+                listed[5:] = ["..."]
+            notes.append(note.format(counts.sum(), ", ".join(listed)))
+    return notes

@@ -1,7 +1,6 @@
 """Files, folders and DataFrames as tables."""
 
 import re
-import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
@@ -13,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from securefed.errors import InputError
+from securefed.quiet import ignoring_warnings
 from securefed.rul.data.names import natural
 from securefed.rul.data.table import MAX_COLUMNS, MAX_FILES, Table, check_size
 from securefed.rul.data.text import HEAD_ROWS, header_score, read_text
@@ -120,7 +120,7 @@ def _from_excel(path: Path, wanted: Collection[str]) -> Table:
         if sum(member.file_size for member in archive.infolist()) > MAX_EXCEL_BYTES:
             raise InputError(f"{path} unpacks to over {MAX_EXCEL_BYTES:,} bytes: save it as CSV or Parquet")
     # openpyxl warns of styles and extensions that have no bearing on the cells.
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+    with path.open("rb") as file, ignoring_warnings("openpyxl"):
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         scores = [header_score(list(islice(_sheet_rows(sheet), HEAD_ROWS)), wanted) for sheet in sheets]
         best, header = max(scores, key=lambda score: score[0])

@@ -3,33 +3,87 @@
 import math
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
+from securefed.learning import union
 from securefed.learning.moments import Moments
 from securefed.learning.trainee import Tensors
+from securefed.protocol.learner import Query, Vector
 from securefed.rul.fleet import Asset
-from securefed.rul.plan import Data, Plan
+from securefed.rul.plan import Plan
 
-NAMED_REGIME_SLOTS = 4096  # how many named regimes there are is private, so their hashes get ample room
+REGIMES = "regimes"  # the sum that lists their codes, and the tensor that keeps the list
 LIMIT = 8.0
 
 
-def _slots(data: Data) -> int:
-    if any(column not in data.bins for column in data.regime):
-        return NAMED_REGIME_SLOTS
-    return min(NAMED_REGIME_SLOTS, math.prod(len(data.bins[column]) + 1 for column in data.regime))
-
-
 def fleet_moments(plan: Plan, assets: list[Asset]) -> Moments:
-    slots = _slots(plan.data)
-    regimes = np.concatenate([asset.regime for asset in assets]) % slots
-    return Moments(np.concatenate([asset.sensors for asset in assets]), regimes, slots)
+    """Each sensor's `mean` and `deviation`, in a row of its own for each regime."""
+    data = plan.data
+    sensors = np.concatenate([asset.sensors for asset in assets])
+    codes = np.concatenate([asset.regime for asset in assets])
+    combinations = math.prod(len(edges) + 1 for edges in data.bins.values())
+    if set(data.regime) == set(data.bins) and combinations <= union.MAX_CODES:
+        return Moments(sensors, codes, combinations)  # the plan numbers the regimes
+    return _ListedMoments(sensors, codes)
+
+
+class _ListedMoments(Moments):
+    """Only the clients know their regimes, so a sum that lists the codes of all comes first."""
+
+    def __init__(self, sensors: NDArray[np.float64], codes: NDArray[np.int64]) -> None:
+        super().__init__(sensors, codes, 0)
+        self._sensors, self._codes = sensors, codes
+        self._own_list = union.encode(np.unique(codes), REGIMES)
+
+    def describe(self) -> Query | None:
+        return super().describe() if self._found else union.union_query(REGIMES)
+
+    def contribute(self) -> Vector:
+        return super().contribute() if self._found else self._own_list
+
+    def absorb(self, total: Vector) -> None:
+        if self._found:
+            super().absorb(total)
+        else:
+            self.restore(safetensors.numpy.save({REGIMES: union.decode(total, REGIMES)}))
+
+    def restore(self, state: bytes) -> None:
+        super().restore(state)
+        if self._found:
+            self._group, listed = _rows_of(self._codes, self._found)
+            self._groups = len(self._found[REGIMES if REGIMES in self._found else "mean"])
+            # A client that missed the first sum may have a regime that is not listed.
+            self._values = np.where(listed[:, None], self._sensors, np.nan)
+
+
+def _rows_of(codes: NDArray[np.int64], fitted: Tensors) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Each regime's row in the statistics, and whether it has one."""
+    if REGIMES not in fitted:  # the plan numbers the regimes, or format 1 folded their codes into its rows
+        return codes % len(fitted["mean"]), np.ones(len(codes), bool)
+    rows = np.minimum(fitted[REGIMES].searchsorted(codes), len(fitted[REGIMES]) - 1)
+    return rows, fitted[REGIMES][rows] == codes
+
+
+def _statistics_of(asset: Asset, fitted: Tensors) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The means and the deviations for each row. Both are zero in a regime that training never met."""
+    rows, listed = _rows_of(asset.regime, fitted)
+    return fitted["mean"][rows] * listed[:, None], fitted["deviation"][rows] * listed[:, None]
+
+
+def in_unknown_regime(asset: Asset, fitted: Tensors) -> NDArray[np.bool_]:
+    """The rows that a model with fleet statistics cannot scale."""
+    if "mean" not in fitted:
+        return np.zeros(len(asset), bool)
+    mean, deviation = _statistics_of(asset, fitted)
+    known = mean.any(axis=1) | deviation.any(axis=1)
+    # A regime in which every sensor reads zero has statistics of zero too.
+    return np.asarray(~known & np.nan_to_num(asset.sensors).any(axis=1))
 
 
 def z_scores(asset: Asset, fitted: Tensors) -> NDArray[np.float64]:
     """Zero where a reading is missing, or the fleets never varied in that sensor and regime."""
-    slot = asset.regime % len(fitted["mean"])
-    mean, deviation = fitted["mean"][slot], fitted["deviation"][slot]
+    mean, deviation = _statistics_of(asset, fitted)
     varies = deviation > 1e-10 * np.abs(mean)  # anything less is rounding in the mean
     scores = np.divide(asset.sensors - mean, deviation, out=np.zeros_like(mean), where=varies)
     return np.clip(np.nan_to_num(scores), -LIMIT, LIMIT)

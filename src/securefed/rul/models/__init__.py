@@ -23,6 +23,9 @@ class Model(Protocol):
     def defaults(self, plan: Plan) -> dict[str, Any]:
         """Options for what the plan leaves open, from public values alone. Refuses what it cannot run."""
 
+    def weights(self, plan: Plan) -> int:
+        """How many weights a network has, and 0 for any other model."""
+
     def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee: ...
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:

@@ -1,6 +1,5 @@
 """The baselines of Chan (2021), fitted by lifelines and scikit-learn and kept as plain arrays."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from securefed.learning.findings import Findings
 from securefed.learning.trainee import Tensors, Trainee
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.protocol.learner import Vector
+from securefed.quiet import ignoring_warnings
 from securefed.rul.features.pipelines import Features, on_features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models.gbdt import rows_of, tree_outputs
@@ -42,6 +42,9 @@ class Baseline:
                 f"{name} is a baseline without differential privacy: leave out epsilon, or use gbdt"
             )
         return self.settings
+
+    def weights(self, plan: Plan) -> int:
+        return 0
 
     def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee:
         if self.needs_failures and not any(asset.failed for asset in assets):
@@ -80,7 +83,7 @@ def _fit_cox(plan: Plan, assets: list[Asset], features: list[Features]) -> Tenso
     if varies.any():
         spells = [_spells(plan, asset, own[:, varies]) for asset, own in zip(assets, features, strict=True)]
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with ignoring_warnings("lifelines"), np.errstate(all="ignore"):
                 fitter = CoxTimeVaryingFitter(penalizer=COX_PENALTY).fit(
                     pd.concat(spells, ignore_index=True), "event"
                 )

@@ -66,6 +66,9 @@ class BoostedTrees:
         check_growing(filled.training, filled.privacy, len(pipeline_of(filled).names(plan.data.features)))
         return defaults
 
+    def weights(self, plan: Plan) -> int:
+        return 0
+
     def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee:
         training = plan.training
         rules, clients = (plan.aggregation, len(plan.clients)) if training.federated else (Rules(), 1)

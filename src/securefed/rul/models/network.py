@@ -79,6 +79,13 @@ class Network:
                 outputs.append(module(features[None])[0].double().numpy())
         return outputs
 
+    def weights(self, plan: Plan) -> int:
+        """How many weights the plan's module has."""
+        width = max(1, len(pipeline_of(plan).names(plan.data.features)))
+        # The meta device takes no memory, but takes seconds to load, and a narrow module needs little.
+        with torch.device("meta") if plan.training.hidden > 512 else OwnGenerator(0):
+            return sum(weight.numel() for weight in self.build(plan, width).parameters())
+
     def _module(self, plan: Plan, width: int) -> nn.Module:
         with OwnGenerator(plan.training.seed):
             return self.build(plan, width)

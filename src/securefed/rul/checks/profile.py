@@ -1,0 +1,79 @@
+"""What one site's training records look like. Epsilon does not cover it, so it never leaves the site."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from securefed.learning.trainee import Tensors
+from securefed.rul.checks.wear import Wear
+from securefed.rul.fleet import Asset
+from securefed.rul.plan import Data
+
+MOST_ASSETS = 100  # that are looked at closely
+MISSABLE = 0.25  # of the period: this much of an asset's early life may be missing at little cost
+COMMON = 0.9  # a quantile over assets, so that a few faulty training records set no standard
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Times are in the horizon's unit, and each array has an entry for each sensor."""
+
+    period: float  # the horizon, or the median life if that is shorter
+    start: float  # the time at which all records start, or NaN if they start at different times
+    longest_gap: NDArray[np.float64]  # in rows; infinite for a sensor that some assets lack
+    longest_hold: NDArray[np.float64]  # of one value, in rows
+    lively: NDArray[np.bool_]  # most readings differ from the one before in their regime
+    constant: NDArray[np.bool_]  # no reading does
+    wear: Wear | None
+
+    @classmethod
+    def of(cls, assets: list[Asset], data: Data) -> Self:
+        lives = [asset.age[-1] for asset in assets if asset.failed and len(asset) > 1]
+        period = min(data.horizon, float(np.median(lives or data.horizon)))
+        # Timestamps that agree only show that a test began on one day.
+        starts = [np.nan] if data.time_unit else [asset.stamps[0] for asset in assets]
+        start = float(max(starts)) if np.ptp(starts) <= MISSABLE * period else np.nan
+        sample = assets[:: -(-len(assets) // MOST_ASSETS)]
+        gaps, holds, changes = np.array([_habits(asset) for asset in sample]).swapaxes(0, 1)
+        return cls(
+            period,
+            start,
+            longest_gap=np.quantile(gaps, COMMON, axis=0, method="higher"),
+            longest_hold=np.quantile(holds, COMMON, axis=0, method="higher"),
+            lively=np.quantile(changes, 1 - COMMON, axis=0, method="lower") > 0.5,
+            constant=~changes.any(axis=0),
+            wear=Wear.of(sample, MISSABLE * period) if np.isnan(start) else None,
+        )
+
+    def tensors(self) -> Tensors:
+        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "wear"}
+        return {name: np.asarray(own) for name, own in (own | (vars(self.wear) if self.wear else {})).items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> Self:
+        values: dict[str, Any] = {
+            name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()
+        }
+        wear = {field.name: values.pop(field.name) for field in fields(Wear) if field.name in values}
+        return cls(**values, wear=Wear(**wear) if wear else None)
+
+
+def change_rates(asset: Asset) -> NDArray[np.float64]:
+    """For each sensor, the share of its readings that differ from the one before in their regime."""
+    order, first = asset.by_regime()
+    steps = np.diff(asset.sensors[order], axis=0)
+    counted = asset.read[order[1:]] & ~first[1:, None] & ~np.isnan(steps)
+    return (counted & (steps != 0)).sum(axis=0) / np.maximum(counted.sum(axis=0), 1)
+
+
+def _habits(asset: Asset) -> list[NDArray[np.float64]]:
+    gaps = np.where(asset.read.any(axis=0), _longest_runs(~asset.read), np.inf)
+    return [gaps, _longest_runs(asset.sensors[1:] == asset.sensors[:-1]) + 1.0, change_rates(asset)]
+
+
+def _longest_runs(flags: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """The most rows in succession that are true, in each column."""
+    rows = np.arange(1, len(flags) + 1)[:, None]
+    return (rows - np.maximum.accumulate(np.where(flags, 0, rows))).max(axis=0, initial=0)
