@@ -88,6 +88,8 @@ def test_a_lost_run_folder_is_reported_and_no_site_gives_up_its_state(tmp_path, 
     for text in (hub.output, "".join(status(tmp_path / "hub"))):
         assert words in text
         assert "restore nothing from a backup, and start a new run" in text
+    for party in sites:
+        party.wait_for(f"the coordinator says that '{first}' has stopped. The run cannot go on without it")
 
     shutil.rmtree(folder)
     (tmp_path / "mislaid").rename(folder)

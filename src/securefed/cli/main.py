@@ -8,7 +8,7 @@ import click
 import typer
 
 from securefed.cli.audit import audit
-from securefed.cli.deploy import join, keygen, serve, status
+from securefed.cli.deploy import join, keygen, ledger, serve, status
 from securefed.cli.init import init
 from securefed.cli.predict import predict
 from securefed.cli.run import run
@@ -20,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, sweep, predict, audit, init, keygen, serve, join, status):
+for command in (run, sweep, predict, audit, init, keygen, serve, join, status, ledger):
     app.command()(command)
 
 

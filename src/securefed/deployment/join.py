@@ -9,6 +9,7 @@ from securefed.deployment.agreement import Agreement
 from securefed.deployment.journal import Say
 from securefed.deployment.participant import Participant, open_site
 from securefed.deployment.site import Site, split_address
+from securefed.deployment.stops import hold_up
 from securefed.errors import InputError, RunError
 from securefed.experiments.result import Result
 from securefed.protocol.client import LostFolder
@@ -70,7 +71,7 @@ def _take_part(participant: Participant, address: str, coordinator: PublicIdenti
     while True:
         try:
             with Connection(address, participant.identity, coordinator) as connection:
-                while stays():
+                while stays(None if client.error else hold_up(client.charter, connection.stopped)):
                     connection.exchange(participant.handle)
             return
         except Released:

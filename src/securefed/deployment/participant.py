@@ -11,7 +11,7 @@ from securefed.deployment.agreement import Agreement
 from securefed.deployment.journal import STATUS, Journal, Say, Status, open_run
 from securefed.deployment.keys import load_key
 from securefed.deployment.local import build_learner, hash_of, read_fleet
-from securefed.deployment.site import Site, within
+from securefed.deployment.site import EXTRACT_FILE, Site, within
 from securefed.deployment.start import SHARED_MODEL, read_start, shared_model
 from securefed.dp.accounting import epsilon, merged
 from securefed.dp.ledger import Ledger
@@ -96,7 +96,7 @@ class Participant:
         if status.state != "finished":
             if shared:
                 write_atomically(folder / SHARED_MODEL, shared)
-            write_json(client_folder(folder, name) / "ledger.json", self._ledger_extract())
+            write_json(client_folder(folder, name) / EXTRACT_FILE, self._ledger_extract())
             write_result(result, folder)
             status.state = "finished"
         self.journal.report(self.describe, now=True)

@@ -1,7 +1,9 @@
 """The site file: one client's own paths, key and privacy policy. No other party sees or sets it."""
 
+import json
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Literal, Self
 
@@ -18,6 +20,7 @@ from securefed.learning.settings import Table
 DEFAULT_ADDRESS = "127.0.0.1:9443"
 DEFAULT_CAP = 8.0
 KEY_FILE, LEDGER_FILE, SITE_FILE = "identity.pem", "ledger.sqlite", "site.toml"
+EXTRACT_FILE = "ledger.json"  # a finished run's part of the ledger
 WITNESS_FILE = "sent.sqlite"  # beside the ledger
 
 
@@ -79,7 +82,10 @@ class Site(Table):
                 f"{path} is {'empty' if path.exists() else 'missing'}: put this site's ledger back, or, "
                 f"if it has never taken part in a run, make one with `securefed ledger {home} --create`"
             )
-        return Ledger(path, self.policy.of_ledger(), create=False, expected_id=self.ledger_id)
+        ledger = Ledger(path, self.policy.of_ledger(), create=False, expected_id=self.ledger_id)
+        if self.ledger_id is None:
+            _compare_with_finished_runs(ledger, home)
+        return ledger
 
     def witness(self, home: Path) -> Path:
         return within(home, self.ledger).with_name(WITNESS_FILE)
@@ -90,6 +96,25 @@ class Site(Table):
         traces = (id_file(path), self.witness(home), *home.glob(f"runs/*/{STATUS}"))
         has_ledger = path.exists() and path.stat().st_size > 0
         return not (has_ledger or self.ledger_id or any(trace.exists() for trace in traces))
+
+
+def _compare_with_finished_runs(ledger: Ledger, home: Path) -> None:
+    """A site from format 1 has pinned no ledger, and only its run folders show all that it took part in."""
+    charged = Counter(entry.run for entry in ledger.entries())
+    for path in home.glob(f"runs/*/clients/*/{EXTRACT_FILE}"):
+        try:
+            extract = json.loads(path.read_bytes())
+            run, private = bytes.fromhex(extract["run"]), extract["private"]
+            lacks_charges = charged[run] < extract["charged_rounds"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged: put it back or delete it") from None
+        if lacks_charges:
+            raise InputError(
+                f"{ledger.path} lacks charges that {path} shows: put this site's ledger back, and delete the "
+                ".id file beside it"
+            )
+        if not private:
+            ledger.record_without_dp(run)
 
 
 def within(home: Path, path: str) -> Path:

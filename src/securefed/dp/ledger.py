@@ -165,14 +165,12 @@ class Ledger:
 
     # The rest is what a client calls.
 
-    def admit(self, terms: Terms | None, run: bytes | None = None) -> None:
+    def admit(self, terms: Terms) -> None:
         """Refuse a new run that the policy or the budget left does not allow. It reserves nothing."""
-        if terms is None:
-            raise InputError("this site's policy requires differential privacy, and the plan has none")
         events = self._check(terms)
         with self._transaction(InputError):
             if terms.private:
-                self._make_room(events, run)
+                self._make_room(events, None)
 
     def reserve(self, id: str, terms: Terms, run: bytes | None = None, folder: Path | None = None) -> None:
         """Admit a private run and hold its whole budget under `id`. Doing it again changes nothing.
