@@ -5,6 +5,7 @@ them up into a wholly different gradient. So no asset's arithmetic may depend on
 has a number of slots that follows from the module and the asset's shape, and its id picks its slot.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -71,8 +72,11 @@ class ClippedGradients:
         self._module, self._losses, self._separable = module, losses, separable
         self._order = list(trainable(module, order))
         self._size = sum(weight.numel() for weight in trainable(module).values())
+        self._has_ties = len(list(module.named_parameters(remove_duplicate=False))) > len(
+            list(module.parameters())
+        )
         self._slots: dict[object, int] = {}
-        self._probed = _shaken(module)
+        self._probed = _shaken(module) if self._size * FEWEST_SLOTS <= RECURRENT_VALUES_A_PASS else module
         self._checked = False
 
     def check(self, inputs: Tensor, targets: Tensor) -> bool:
@@ -169,25 +173,24 @@ class ClippedGradients:
     def _together(self, module: nn.Module, assets: _Assets, taken: Places) -> _Gradients:
         """Give each slot its own view of the weights, so that one backward pass keeps them apart."""
         slots = len(assets.ids)
-        views = {
-            name: weight.detach().expand(slots, *weight.shape).requires_grad_()
-            for name, weight in trainable(module, self._order).items()
-        }
-        versions = [view._version for view in views.values()]
+        views = [
+            weight.detach().expand(slots, *weight.shape).requires_grad_()
+            for weight in trainable(module, self._order).values()
+        ]
+        versions = [view._version for view in views]
 
-        def loss(weights: dict[str, Tensor], inputs: Tensor, targets: Tensor, slot: Tensor) -> Tensor:
-            layers = PerAssetLayers(slot, partial(assets.draws, assets.ids), together=True)
-            with layers:
-                outputs = torch.func.functional_call(module, weights, inputs[None])
+        def loss(inputs: Tensor, targets: Tensor, slot: Tensor, *weights: Tensor) -> Tensor:
+            named = dict(zip(self._order, weights, strict=True))
+            with PerAssetLayers(slot, partial(assets.draws, assets.ids), together=True):
+                outputs = torch.func.functional_call(module, named, inputs[None], tie_weights=self._has_ties)
                 return self._losses(outputs, targets[None]).reshape(())
 
-        losses = torch.vmap(loss)(views, assets.inputs, assets.targets, torch.arange(slots)[:, None])
-        parts = torch.autograd.grad(losses.sum(), list(views.values()), materialize_grads=True)
-        if versions != [view._version for view in views.values()]:
+        losses = torch.vmap(loss)(assets.inputs, assets.targets, torch.arange(slots)[:, None], *views)
+        parts = torch.autograd.grad(losses.sum(), views, materialize_grads=True)
+        if versions != [view._version for view in views]:
             raise NotImplementedError("the module writes to weights that all slots share")
         index = torch.from_numpy(taken).to(losses.device)
-        rows = torch.cat([part.reshape(slots, -1) for part in parts], 1).index_select(0, index)
-        return _with_norms(rows, losses.detach().index_select(0, index))
+        return _with_norms([part.index_select(0, index) for part in parts], losses.detach()[index])
 
     def _alone(self, module: nn.Module, asset: _Assets) -> _Gradients:
         weights = list(trainable(module, self._order).values())
@@ -198,7 +201,7 @@ class ClippedGradients:
         if not (self._checked or self._separable):
             check_reach(loss, weights)
         parts = torch.autograd.grad(loss, weights, materialize_grads=True)
-        return _with_norms(torch.cat([part.reshape(1, -1) for part in parts], 1), loss.detach()[None])
+        return _with_norms([part[None] for part in parts], loss.detach()[None])
 
     def _fresh_module(self) -> nn.Module:
         return self._module if self._separable else copy_of(self._module)
@@ -262,13 +265,16 @@ def _draws_under(randomness: AssetRandomness) -> AssetDraws:
     return lambda ids, purpose, count: randomness.uniform(ids, 0, purpose, count)
 
 
-def _with_norms(rows: Tensor, losses: Tensor) -> _Gradients:
-    rows = rows.double()
+def _with_norms(parts: Sequence[Tensor], losses: Tensor) -> _Gradients:
+    sizes = [part.shape[1:].numel() for part in parts]
+    rows = losses.new_empty((len(losses), sum(sizes)), dtype=torch.float64)
+    for columns, part in zip(rows.split(sizes, 1), parts, strict=True):
+        columns.view(part.shape).copy_(part)
     return _Gradients(rows, torch.linalg.vector_norm(rows, dim=1), losses)
 
 
 def _if_finite(found: _Gradients) -> _Gradients | None:
-    return found if found.norms.isfinite().all() else None
+    return found if math.isfinite(found.norms.sum()) else None
 
 
 def _close(row: Tensor, lone: _Gradients) -> bool:
