@@ -99,6 +99,16 @@ def test_a_short_gap_does_not_carry_a_reading_into_another_regime(model, spoil):
     )
 
 
+def test_a_row_without_its_regime_is_not_read_in_the_wrong_one(model):
+    rows = record()
+    switch = np.flatnonzero(rows["mode"][:-8].diff())[-1]
+    expected = silently(model, rows)["rul"][0]
+    one_gap = rows.assign(mode=rows["mode"].mask(rows.index == switch))
+    assert silently(model, one_gap)["rul"][0] == pytest.approx(expected, abs=1)
+    changes_only = rows.assign(mode=rows["mode"].mask(rows["mode"].diff() == 0))
+    assert silently(model, changes_only)["rul"][0] == expected
+
+
 @pytest.mark.parametrize(
     "change",
     [

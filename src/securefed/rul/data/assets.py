@@ -74,7 +74,7 @@ def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
     elif records.role == "test":
         rul = np.where(np.repeat(failed, ends - starts), rul, records.columns[LABEL])
         failed[:] = True  # what a test asset's `rul` holds is exact
-    regime, notes = _regimes(records)
+    regime, filled, notes = _regimes(records)
     sensors = _sensors(records)
     assets = [
         Asset(name, stamps[rows], age[rows], sensors[rows], regime[rows], rul[rows], has_failed)
@@ -82,6 +82,11 @@ def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
             records.names, map(slice, starts, ends), failed.tolist(), strict=True
         )
     ]
+    if records.role == "predict" and filled.any():
+        for rows in map(slice, starts, ends):
+            if _switches_often(regime[rows], filled[rows]):
+                # The regime before is then a poor guess, and a reading in the wrong one is worse than none.
+                sensors[rows][filled[rows]] = np.nan
     assets = [fill_gaps(asset, np.isnan(asset.sensors)) for asset in assets]
     notes = (*records.notes, *notes, *_gap_notes(assets, records.data))
     if records.role == "train" and not failed.all():
@@ -148,17 +153,24 @@ def _fill(values: NDArray[Any], gaps: NDArray[np.bool_], records: Records) -> ND
     return values[np.maximum.accumulate(known)]
 
 
-def _regimes(records: Records) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-    settings, notes = [], []
+def _regimes(records: Records) -> tuple[NDArray[np.int64], NDArray[np.bool_], tuple[str, ...]]:
+    """Each row's regime, whether it was filled in from the row before, and notes."""
+    settings, notes, filled = [], [], np.zeros(records.starts[-1], bool)
     for name in records.data.regime:
         binned = name in records.data.bins
         values = records.columns[name]
         if (gaps := np.isnan(values) if binned else values == 0).any():
             records.refuse(_fill(gaps, gaps, records), name, "has no regime on its first row")
-            values = _fill(values, gaps, records)
+            values, filled = _fill(values, gaps, records), filled | gaps
             notes.append(f"filled {gaps.sum():,} gaps in {name!r} with the regime before")
         settings.append(values)
-    return regime_codes(settings, records.data, int(records.starts[-1])), tuple(notes)
+    return regime_codes(settings, records.data, int(records.starts[-1])), filled, tuple(notes)
+
+
+def _switches_often(regime: NDArray[np.int64], filled: NDArray[np.bool_]) -> bool:
+    """Not true of a record that names its regime only when it changes."""
+    switches = (np.diff(regime) != 0)[~filled[1:] & ~filled[:-1]]
+    return bool(len(switches) / 10 < switches.sum() < len(switches))
 
 
 def _sensors(records: Records) -> NDArray[np.float64]:
