@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -44,7 +45,10 @@ def hash_of(fleet: Fleet) -> str:
     state = hashlib.sha256()
     for asset in fleet.train:
         state.update(repr((asset.name, len(asset), bool(asset.failed))).encode())
-        for column in (asset.age, asset.sensors, asset.regime, asset.rul):
+        sensors = asset.sensors
+        if asset.gaps is not None:  # stored hashes have each gap filled from the row before, in any regime
+            sensors = pd.DataFrame(sensors).mask(asset.gaps).ffill().to_numpy()
+        for column in (asset.age, sensors, asset.regime, asset.rul):
             state.update(column.tobytes())
     return state.hexdigest()
 

@@ -79,7 +79,7 @@ class Participant:
         """Write the model, metrics, ledger and report. After a kill in the middle, all are written again."""
         assert self.client.done
         plan, name, folder, status = self.plan, self.client.name, self.journal.folder, self.journal.status
-        predictors = {name: Predictor(plan, name, self.learner.export())}
+        predictors = {name: Predictor.trained(plan, name, self.learner.export(), self.fleet.train)}
         predictions, metrics = score(plan, predictors, {name: self.fleet.test})
         shared = shared_model(plan, predictors[name].learnt) if isinstance(model_of(plan), Network) else None
         result = Result(

@@ -4,8 +4,6 @@ import contextlib
 import decimal
 import functools
 import math
-import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -13,14 +11,13 @@ import numpy as np
 
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError
+from securefed.quiet import ignoring_warnings
 
 # Epsilon is raised and delta lowered by this share. It covers float64 and, many times over, the
 # departure of discrete noise from continuous noise.
 MARGIN = 1e-9
 PRV_ERROR = 0.003  # as a share of epsilon
 MAX_PRV_POINTS = 2**23
-# Two threads inside catch_warnings at once would leave the host's warnings switched off.
-_SILENCING = threading.Lock()
 EPSILON_RANGE = (1e-3, 1e6)
 # Renyi orders. The high ones are whole, because Opacus's series for the others stops too early there.
 ORDERS = (*(1 + 2 ** (k / 8) for k in range(-80, 32)), *(1 + round(2 ** (k / 8)) for k in range(32, 129)))
@@ -148,7 +145,7 @@ def _prv_epsilon(events: tuple[Gaussian, ...], delta: float, error: float) -> fl
     pitch = math.sqrt(sum(steps for _, _, steps in accountant.history) * math.log(12_000 / delta) / 2)
     error = max(error, 2 * (2 * min(error / PRV_ERROR, 1000) + 3) * pitch / MAX_PRV_POINTS)
     try:
-        with _SILENCING, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore", over="raise"):
+        with ignoring_warnings("opacus"), np.errstate(all="ignore", over="raise"):
             found = float(accountant.get_epsilon(delta * (1 - MARGIN), eps_error=error))
     except (ArithmeticError, RuntimeError, ValueError):
         return math.inf

@@ -75,7 +75,7 @@ class Privacy(Table):
     trust: Literal["distributed", "local"] = "distributed"
     assets: int | None = Field(default=None, ge=1, le=10**7)
     clip: float = Field(default=1.0, ge=1e-6, le=1e6)
-    sampling_rate: float = Field(default=1.0, gt=0, le=1)
+    sampling_rate: float = Field(default=1.0, ge=1e-6, le=1)
     local_steps: int = Field(default=1, ge=1, le=10_000)
     # For experiments only: either one voids the guarantee.
     zero_noise: bool = False

@@ -10,7 +10,6 @@ from securefed.rul.plan import Plan
 MAX_WEIGHTS = 2**25
 MAX_HORIZON = 1e30  # as for any time in a table
 MAX_CAP_RATIO = 1e6
-MIN_SAMPLING_RATE = 1e-6
 
 
 def resolve(plan: Plan) -> Plan:
@@ -38,11 +37,7 @@ def resolve(plan: Plan) -> Plan:
 
 
 def _check_scales(plan: Plan) -> None:
-    """Refuse numbers that would overflow in the scores, the labels or the accounting."""
-    if plan.privacy and plan.privacy.sampling_rate < MIN_SAMPLING_RATE:
-        raise InputError(
-            f"sampling_rate must be at least {MIN_SAMPLING_RATE:g} (got {plan.privacy.sampling_rate:g})"
-        )
+    """Refuse numbers that would overflow in the scores or the labels."""
     horizon, cap = plan.data.horizon, plan.training.label_cap
     if not 1 / MAX_HORIZON <= horizon <= MAX_HORIZON:
         raise InputError(f"horizon must lie from {1 / MAX_HORIZON:g} to {MAX_HORIZON:g} (got {horizon:g})")
