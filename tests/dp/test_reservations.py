@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from summing import Sites, Summer, statement
@@ -189,3 +190,40 @@ def test_a_run_goes_on_with_no_other_ledger_even_before_its_first_charge(tmp_pat
         run.ledger = lambda _, other=other: other
         with pytest.raises(InputError, match=cause):
             run.restart("c0")
+
+
+def test_a_client_that_is_killed_just_after_reserving_finds_its_reservation(tmp_path, ledger, monkeypatch):
+    run = Run(tmp_path / "run", ledger)
+    with monkeypatch.context() as killed:
+        killed.setattr(Client, "_send", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            run.ask()
+    assert len(ledger.reservations()) == 1
+    run.clients["c0"] = run.build("c0", Summer(0, rounds=10, query=QUERY))
+    run.until()
+    assert (len(ledger.entries()), ledger.reservations()) == (10, ())
+
+
+def test_closing_a_client_that_was_built_again_leaves_its_successor_the_budget(tmp_path, ledger):
+    run = Run(tmp_path / "run", ledger)
+    assert run.ask() == "hello"
+    with run.clients["c0"]:
+        run.clients["c0"] = run.build("c0", Summer(0, rounds=10, query=QUERY))
+        run.until(0, "upload")
+        assert run.ask() == "upload"
+    with pytest.raises(OverBudget):
+        ledger.admit(TERMS)
+
+
+def test_a_reservation_follows_a_folder_that_was_moved(tmp_path, ledger):
+    run = Run(tmp_path / "here", ledger)
+    run.until(2, "upload")
+    [before] = ledger.reservations()
+    run.clients["c0"].close()
+    run.folder = tmp_path / "there"
+    client_folder(run.folder, "c0").parent.mkdir(parents=True)
+    before.folder.rename(client_folder(run.folder, "c0"))
+    run.restart("c0")
+    assert ledger.reservations() == (replace(before, folder=client_folder(run.folder, "c0")),)
+    run.until()
+    assert (len(ledger.entries()), ledger.reservations()) == (10, ())

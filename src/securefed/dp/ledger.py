@@ -173,28 +173,33 @@ class Ledger:
                 self._make_room(events, None)
 
     def reserve(self, id: str, terms: Terms, run: bytes | None = None, folder: Path | None = None) -> None:
-        """Admit a private run and hold its whole budget under `id`. Doing it again changes nothing.
+        """Admit a private run and hold its whole budget under `id`. Doing it again holds no more.
 
         Name the `run` if it has begun, so that what it has already paid is not asked for again.
         """
-        events = self._check(terms)
+        events, folder = self._check(terms), folder and folder.resolve()
         with self._transaction(InputError):
-            self._refuse_released(id, run)
-            if id not in self._reserved:
+            self._refuse_released(id)
+            held = self._reserved.get(id)
+            if not held:
                 self._make_room(events, run)
+            if not held or held.folder != folder:
                 self._file.add(
                     "reserve",
                     id=id,
                     run=run and run.hex(),
-                    events=[astuple(event) for event in events],
-                    folder=folder and str(folder.resolve()),
-                    since=datetime.now(UTC).isoformat(timespec="seconds"),
+                    events=[astuple(event) for event in (held.events if held else events)],
+                    folder=folder and str(folder),
+                    since=(held.since if held else datetime.now(UTC)).isoformat(timespec="seconds"),
                 )
 
     def free(self, id: str, *, for_good: bool) -> None:
-        """Drop the reservation `id`, if it is held. Unless `for_good`, it may be made again."""
+        """Drop the reservation `id`, if it is held.
+
+        Unless `for_good`, it may be made again, and it stays if its run has begun.
+        """
         with self._transaction():
-            if id in self._reserved:
+            if id in self._reserved and (for_good or id not in self._run_of):
                 self._file.add("release" if for_good else "withdraw", id=id)
 
     def charge(
@@ -210,7 +215,7 @@ class Ledger:
                 if known != (event, upload):
                     raise AlreadyCharged(f"round {round} was already charged as another release")
                 return
-            self._refuse_released(reservation, run)
+            self._refuse_released(reservation)
             own = accounting.merged([event, *self._paid.get(run, ())])
             if reservation in self._reserved and not _within(own, self._reserved[reservation].events):
                 raise RunError(f"round {round} would spend more than the run has reserved")
@@ -290,8 +295,8 @@ class Ledger:
             raise InputError(f"the plan's delta of {terms.delta:g} is above this site's {policy.delta:g}")
         return events
 
-    def _refuse_released(self, id: str | None, run: bytes | None) -> None:
-        if id in self._released or (run and any(self._run_of.get(gone) == run for gone in self._released)):
+    def _refuse_released(self, id: str | None) -> None:
+        if id in self._released:
             raise BudgetReleased("the budget of this run has been released, so it cannot go on")
 
     def _make_room(self, events: Events, run: bytes | None) -> None:

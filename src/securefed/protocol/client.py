@@ -308,7 +308,9 @@ class Client:
             raise PlanMismatch(f"the coordinator's plan differs: {self.charter.difference(bytes(charter))}")
         if self.run is not None:
             raise Replay("invited to a new run, but this client has joined one; a new run needs a new folder")
-        # Peers may spend as soon as they have this reply, so the budget is held from here.
+        # Peers may spend as soon as they have this reply, so the budget is held from here. The nonce names
+        # the reservation, and must outlive a kill.
+        self._commit()
         self._reserve()
         return self._replies.get("hello") or self._send("hello", self._session.exchange_key.public)
 
