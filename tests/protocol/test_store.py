@@ -20,7 +20,7 @@ from securefed.protocol.coordinator import Coordinator
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.release import payload_bytes
 from securefed.protocol.rules import Rules
-from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, Store
+from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, Store, read_only
 
 CHARTER = Charter(Rules(), {name: Identity.generate().public for name in "abc"})
 PRIVATE = Query("step", (Segment(7, 4.0),), Gaussian(2.0), clip=1.0)
@@ -87,6 +87,20 @@ def test_a_reader_that_keeps_old_values_alive_is_reported(tmp_path):
         store.commit()
         with pytest.raises(RunError, match="old keys are not erased"):
             store.drop_history()
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_a_read_only_folder_is_read_whole_without_making_a_file(in_use, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.access", lambda *_: False)  # permissions would not hold for root
+    with opened(tmp_path) as store:
+        store.log(0, "upload", 0, b"header")
+        store.commit()
+        if not in_use:
+            store.close()
+        files = set(tmp_path.iterdir())
+        with read_only(tmp_path / CLIENT_FILE) as (db, _):
+            assert db.execute("SELECT header FROM messages").fetchall() == [(b"header",)]
+            assert set(tmp_path.iterdir()) == files
 
 
 def test_the_coordinator_says_that_a_client_has_lost_its_folder(tmp_path):

@@ -1,6 +1,7 @@
 """A party's files: one SQLite database with a log of messages and, if it is durable, its state."""
 
 import io
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterator
@@ -220,7 +221,11 @@ class Store:
 @contextmanager
 def read_only(path: Path) -> Iterator[tuple[sqlite3.Connection, bytes]]:
     """A party's database, which may be in use, and the charter in it."""
-    with _readable(path), closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
+    file = path.resolve()
+    # SQLite cannot start a write-ahead log in a read-only folder. Without a log, the file holds every commit.
+    immutable = not (os.access(file.parent, os.W_OK) or Path(f"{file}-wal").exists())
+    uri = f"{file.as_uri()}?mode=ro&immutable={immutable:d}"
+    with _readable(path), closing(sqlite3.connect(uri, uri=True)) as db:
         yield db, _stored_charter(db, path)
 
 
