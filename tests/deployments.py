@@ -14,10 +14,10 @@ from small_fleets import as_frame, make_federation
 
 import securefed
 from securefed.cli.main import execute
-from securefed.deployment.agreement import Agreement
 from securefed.deployment.conductor import open_coordinator
 from securefed.deployment.keys import coordinator_key, site_key
 from securefed.deployment.participant import open_site
+from securefed.deployment.plan import read_plan, run_folder
 from securefed.deployment.site import Site
 from securefed.files import client_folder
 from securefed.protocol.client import Client
@@ -69,7 +69,7 @@ class Deployment:
         return path
 
     def folder(self, party):
-        return Agreement.read(self.plan).folder_under(self.root / party)
+        return run_folder(read_plan(self.plan), self.root / party)
 
     def model(self, name):
         return safetensors.numpy.load_file(client_folder(self.folder(name), name) / "model.safetensors")
@@ -77,10 +77,10 @@ class Deployment:
     def open_site(self, name, folder=None, **options):
         site, home = Site.locate(self.root / name)
         folder = folder or self.folder(name)
-        return open_site(Agreement.read(self.plan), site, home, folder, say=lambda _: None, **options)
+        return open_site(read_plan(self.plan), site, home, folder, say=lambda _: None, **options)
 
     def open_coordinator(self, say=lambda _: None):
-        return open_coordinator(Agreement.read(self.plan), self.folder("hub"), say)
+        return open_coordinator(read_plan(self.plan), self.folder("hub"), say)
 
     def run_here(self, exchanges=None, **options):
         """Real folders and ledgers, without a network. Gives each site's result if the run ends."""

@@ -15,7 +15,7 @@ import securefed
 from securefed.audit import review
 from securefed.crypto import ckks, masking
 from securefed.dp.events import Gaussian
-from securefed.learning import strategies
+from securefed.learning.budget import Budget
 from securefed.protocol import coordinator, messages
 from securefed.protocol.release import Release
 from securefed.protocol.replica import Replica
@@ -169,7 +169,7 @@ def test_one_entry_of_each_update_left_unmasked(tmp_path):
 
 
 def test_charges_beyond_epsilon(tmp_path):
-    folder = with_fault(tmp_path, strategies, "round_charge", lambda *_: Gaussian(1.0), epsilon=3)
+    folder = with_fault(tmp_path, Budget, "round_charge", lambda *_: Gaussian(1.0), epsilon=3)
     assert "the plan allows 3" in findings(folder)["budget"]
 
 

@@ -156,8 +156,10 @@ def test_noise_that_repeats(monkeypatch):
 
 
 def test_clipping_switched_off(tmp_path, monkeypatch):
-    add_clipped = gradients._add_clipped
-    monkeypatch.setattr(gradients, "_add_clipped", lambda total, own, _: add_clipped(total, own, 1e9))
+    clipped = gradients.ClippedGradients.sum
+    monkeypatch.setattr(
+        gradients.ClippedGradients, "sum", lambda *given, **rest: clipped(*given[:3], 1e9, **rest)
+    )
     audit = audit_of(tmp_path, epsilon=3)
     assert audit.status("clipping") == "failed"
     assert audit.summary["who_learns_what"][1]["asset"] == "Not protected as claimed."

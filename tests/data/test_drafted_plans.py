@@ -10,8 +10,8 @@ from deployments import Deployment
 
 import securefed
 from securefed.cli.main import execute
-from securefed.deployment.agreement import Agreement
 from securefed.deployment.apps import server_app
+from securefed.deployment.plan import read_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FILES = [f"plant-{number}-train.csv" for number in range(3)]
@@ -50,7 +50,7 @@ def test_a_deployment_refuses_a_draft_until_its_mark_is_deleted(deployment, caps
         assert re.search(refusal, capsys.readouterr().err)
     assert not list(Path().glob("*/runs"))
     Path("draft.toml").write_text(without_mark(text))
-    assert Agreement.read(Path("draft.toml")).charter.names == tuple(deployment.names)
+    assert read_plan(Path("draft.toml")).charter().names == tuple(deployment.names)
 
 
 def test_a_draft_runs_with_an_epsilon_and_without_one():

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from deployments import Deployment
+from securefed.deployment.fleet import read_fleet
 from small_fleets import same_tensors
 
 import securefed
 from securefed.cli.main import execute
-from securefed.deployment.agreement import Agreement
 from securefed.deployment.keys import load_key
-from securefed.deployment.local import read_fleet
+from securefed.deployment.plan import read_plan
 from securefed.deployment.site import Site, split_address
 from securefed.deployment.start import SHARED_MODEL
 from securefed.deployment.status import status
@@ -168,16 +168,14 @@ def test_bad_site_files_are_named(tmp_path):
 
 def test_all_parties_resolve_the_same_bytes_whatever_their_paths(tmp_path):
     deployment = Deployment(tmp_path, epsilon=3)
-    agreement = Agreement.read(deployment.plan)
+    plan = read_plan(deployment.plan)
     clients = [{"name": own["name"], "key": own["key"].upper()} for own in deployment.tables["clients"]]
     theirs = deployment.write_plan(tmp_path / "theirs.toml", {"clients": clients}, epsilon=3)
-    (resolved := tmp_path / "resolved.toml").write_text(agreement.plan.to_toml())
-    assert {Agreement.read(path).charter.document for path in (theirs, resolved)} == {
-        agreement.charter.document
-    }
+    (resolved := tmp_path / "resolved.toml").write_text(plan.to_toml())
+    assert {read_plan(path).charter().document for path in (theirs, resolved)} == {plan.charter().document}
     lines = list(status(theirs))
-    assert lines[0].startswith(agreement.fingerprint)
-    assert lines[2] == f"{agreement.roster[SITE].fingerprint}  site '{SITE}'"
+    assert lines[0].startswith(plan.charter().fingerprint)
+    assert lines[2] == f"{plan.charter().roster[SITE].fingerprint}  site '{SITE}'"
 
     for tables, words in (
         ({"clients": [*clients, {"name": "new"}]}, "new has no key"),
@@ -185,7 +183,7 @@ def test_all_parties_resolve_the_same_bytes_whatever_their_paths(tmp_path):
         ({"data": deployment.tables["data"] | {"features": []}}, "data.features is missing"),
     ):
         with pytest.raises(InputError, match=words):
-            Agreement.read(deployment.write_plan(tables=tables))
+            read_plan(deployment.write_plan(tables=tables))
 
 
 def test_a_site_can_be_a_client_of_a_built_in_data_set(tmp_path, real_data):

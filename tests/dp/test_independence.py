@@ -10,6 +10,7 @@ from torch import nn
 from securefed import Agreement
 from securefed.experiments.run import prepare
 from securefed.rul.models import model_of
+from securefed.rul.task import FleetTask
 
 CLIP = 0.01
 FLOAT64 = 1e-9
@@ -29,10 +30,10 @@ def test_a_chaotic_built_in_network(model):
     longest = max(fleet, key=len)
 
     def contribution(assets):
-        learner = model_of(plan).learner(plan, "site", assets)
+        learner = FleetTask(plan, "site", assets, model_of(plan)).learner
         torch.manual_seed(0)
         with torch.no_grad():
-            learner.task.module.memory.weight_hh_l0.normal_(std=3)
+            learner.objective.module.memory.weight_hh_l0.normal_(std=3)
             learner.weights.copy_(nn.utils.parameters_to_vector(learner.parameters))
         return learner.contribute()
 

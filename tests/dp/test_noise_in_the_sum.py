@@ -11,7 +11,6 @@ from securefed.dp import accounting
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import ALLOWANCE, Noise
 from securefed.experiments.run import prepare, run
-from securefed.learning.budget import fresh_ledger
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.rules import Rules
 from securefed.transport.inprocess import run_alone, simulate
@@ -123,7 +122,6 @@ def test_the_noise_measured_in_a_real_run_gives_its_epsilon(options):
         learners,
         plan=plan.public_bytes(),
         noise=lambda name: Known() if name == colluder else Noise(),
-        ledger=lambda _: fresh_ledger(plan.privacy, plan.training, plan.aggregation),
         away=lambda name, _, stage: name == absent and stage == "upload",
     )
     true_sums = map(sum, zip(*(own for name, own in sent.items() if name != absent), strict=True))

@@ -114,7 +114,7 @@ def test_a_restart_needs_the_ledger_and_the_items_that_the_run_began_with(tmp_pa
     for given, cause in (
         ({}, "pass that ledger again"),
         ({"ledger": empty}, "lacks this run's earlier charges"),
-        ({"ledger": paid, "data": ragged("a")[:2]}, "began with 4 items"),
+        ({"ledger": paid, "data": ragged("a")[:2]}, "began with 4 assets"),
     ):
         with pytest.raises(InputError, match=cause):
             client(agreement, folder=tmp_path / "a", **given)

@@ -18,7 +18,7 @@ from deployments import Deployment
 from stored import EMBEDDED_ROUNDS, MODELS, SWEEP, embedded_parties, exchange, small_module
 
 import securefed
-from securefed.deployment.agreement import Agreement
+from securefed.deployment.plan import read_plan
 
 
 def deployed_runs():
@@ -26,7 +26,7 @@ def deployed_runs():
     deployment = Deployment(Path(), epsilon=3, hidden=2, rounds=2)
     for name, exchanges in (("finished", None), ("paused", 3)):
         deployment.plan = deployment.write_plan(Path(f"{name}.toml"), {"name": name}, epsilon=3, hidden=2)
-        deployment.plan.write_text(Agreement.read(deployment.plan).plan.to_toml())
+        deployment.plan.write_text(read_plan(deployment.plan).to_toml())
         deployment.run_here(exchanges)
 
 

@@ -19,7 +19,7 @@ TABLES = {
     "protocol/rules.py": ["Rules"],
     "learning/settings.py": ["Fitting", "Privacy"],
     "rul/plan.py": ["Data", "Member", "Host", "Training", "Plan"],
-    "embedding/agreement.py": ["Terms"],
+    "embedding/agreement.py": ["ModuleConfiguration"],
 }
 MEMBERS = {name: securefed.Identity.generate().public for name in "abc"}
 
@@ -68,9 +68,9 @@ def test_an_agreement_signs_what_is_trained_and_what_is_frozen():
         module[1].requires_grad_(False)
         return securefed.Agreement.draft(module.train(not stays), MEMBERS)
 
-    terms = securefed.Agreement.from_bytes(drafted(stays=True).to_bytes()).terms
+    terms = securefed.Agreement.from_bytes(drafted(stays=True).to_bytes()).configuration
     assert (terms.trainable, terms.frozen) == (("0.weight", "0.bias"), ("1",))
-    assert drafted(stays=False).terms.frozen == ()
+    assert drafted(stays=False).configuration.frozen == ()
     assert drafted(stays=False).fingerprint != drafted(stays=True).fingerprint
 
 

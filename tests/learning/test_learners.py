@@ -9,7 +9,7 @@ from securefed.dp.generator import OwnGenerator
 from securefed.experiments.run import prepare
 from securefed.learning.examples import Sequences
 from securefed.learning.moments import Moments
-from securefed.learning.network import Task
+from securefed.learning.network import Objective
 from securefed.learning.optimiser import AdamW
 from securefed.learning.settings import Fitting
 from securefed.learning.strategies import network_learner
@@ -24,10 +24,10 @@ def level_learner(name, level, assets, personal=(), **fitting):
         [torch.ones(2, 1)] * assets,
         [torch.full((2, 1), level)] * assets,
     )
-    task = Task(
+    task = Objective(
         name, module, lambda outputs, targets: (outputs - targets).square().mean((1, 2)), examples, personal
     )
-    return network_learner(task, Fitting(**{"batch_size": 100} | fitting), None, clients=2)
+    return network_learner(task, Fitting(**{"batch_size": 100} | fitting), None)
 
 
 def test_the_optimiser_equals_torchs_adamw():

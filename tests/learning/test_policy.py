@@ -1,13 +1,13 @@
 import pytest
 
 from securefed.dp.ledger import Ledger, Policy
+from securefed.embedding.agreement import ModuleConfiguration
 from securefed.errors import InputError
 from securefed.learning.policy import check_policy
-from securefed.learning.setup import Setup
 
 
 def setup(**options):
-    return Setup().with_options(**options)
+    return ModuleConfiguration(members=[(name, "") for name in "abcdefgh"]).with_options(**options)
 
 
 @pytest.fixture

@@ -56,7 +56,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(params=["with its profile", "alone"])
 def model(request, folder):
     model = securefed.load(folder)
-    return Predictor(model.plan, model.client, model.learnt) if request.param == "alone" else model
+    return (
+        Predictor(model.plan, model.model, model.client, model.learnt) if request.param == "alone" else model
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from small_fleets import same_tensors, sum_to_the_end
 
 from securefed.dp.noise import Noise
 from securefed.errors import InputError
+from securefed.learning.budget import Budget
 from securefed.learning.settings import Growing, Privacy
 from securefed.learning.trees.bins import Quantiles
 from securefed.learning.trees.boosting import Rows
@@ -30,7 +31,8 @@ def make_data(count, seed=0):
 def learners_of(x, y, cuts=(), growing=SMALL, privacy=None, rules=None, highest=None):
     arrays = (np.split(array, cuts) for array in (x, y, y if highest is None else highest))
     parts = [Rows(*part, np.ones(len(part[0]), np.intp)) for part in zip(*arrays, strict=True)]
-    return [tree_learner(rows, growing, privacy, rules or Rules(), len(parts)) for rows in parts]
+    budget = privacy and Budget(privacy, privacy.epsilon, len(parts), max(1, len(parts) - 1))
+    return [tree_learner(rows, growing, budget, subtract=rules is None) for rows in parts]
 
 
 def trained(*data, **options):

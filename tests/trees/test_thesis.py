@@ -34,7 +34,10 @@ MODELS = {
 
 
 def fitted_statistics(federation):
-    learners = [thesis_statistics(federation.plan, fleet.train) for fleet in federation.fleets.values()]
+    learners = [
+        thesis_statistics(federation.plan, fleet.train, federation.plan.budget)
+        for fleet in federation.fleets.values()
+    ]
     return sum_to_the_end(learners)[0].export()
 
 
@@ -138,7 +141,12 @@ def test_trees_learn_when_sums_come_from_different_clients(rules):
     learnt = learners["plant-2"].export()
     assert same_tensors(learnt, learners["plant-5"].export())
     tests = {"plant-2": [asset for fleet in federation.fleets.values() for asset in fleet.test]}
-    assert score(plan, {"plant-2": Predictor(plan, "plant-2", learnt)}, tests)[1]["mean"]["rmse_capped"] < 4.5
+    assert (
+        score(plan, {"plant-2": Predictor(plan, experiment.model, "plant-2", learnt)}, tests)[1]["mean"][
+            "rmse_capped"
+        ]
+        < 4.5
+    )
 
 
 def test_trees_load_no_torch():

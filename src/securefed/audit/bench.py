@@ -11,16 +11,17 @@ import numpy as np
 from numpy.random import default_rng
 
 from securefed.audit.views import Rig
-from securefed.audit.watch import Sum, watch
+from securefed.audit.watch import NoiseSpy, Sum, watch
 from securefed.dp.accounting import calibrate
 from securefed.dp.events import Gaussian
+from securefed.dp.noise import Noise
 from securefed.experiments.run import Experiment
 from securefed.learning.trainee import Trainee
 from securefed.protocol.learner import Query, Vector
 from securefed.rul.fleet import Asset
-from securefed.rul.models import model_of
 from securefed.rul.plan import Plan
 from securefed.rul.splits import pooled
+from securefed.rul.task import FleetTask
 
 MOST_VALUES = 2**24  # of clients' vectors that a rerun records; it stops there
 
@@ -36,9 +37,11 @@ class Bench:
     @cached_property
     def rerun(self) -> list[Sum]:
         """The plan itself, run again on all the data."""
-        learners, sums, values = self.experiment.learners(), [], 0
+        spy = NoiseSpy(Noise())
+        learners = {name: replace(task, noise=spy).learner for name, task in self.experiment.tasks().items()}
+        sums, values = [], 0
         training_sums = 0
-        for seen in watch(self.plan.aggregation, learners):
+        for seen in watch(self.plan.aggregation, learners, own_noise=spy):
             sums.append(seen)
             values += seen.query.length * len(seen.vectors)
             training_sums += next(iter(learners.values())).progress() > 0
@@ -68,8 +71,10 @@ class Bench:
         """For an observer who knows every draw but the noise: each asset is in each sum, in one step."""
         return self.variant(local_steps=1, sampling_rate=1.0, noise_seed=secrets.randbits(62))
 
-    def learner(self, plan: Plan, assets: Sequence[Asset], name: str = "target") -> Trainee:
-        return model_of(plan).learner(plan, name, list(assets))
+    def learner(
+        self, plan: Plan, assets: Sequence[Asset], name: str = "target", noise: Noise | None = None
+    ) -> Trainee:
+        return FleetTask(plan, name, assets, self.experiment.model, noise=noise).learner
 
     def most_assets(self, wanted: int) -> int:
         """As many as one client may have."""

@@ -12,7 +12,6 @@ from securefed.audit.leakage import MOST_PLACES, Measured, Score, accuracy
 from securefed.audit.views import ALLY, TARGET, View, best_places
 from securefed.protocol.learner import Vector
 from securefed.rul.fleet import Asset
-from securefed.rul.models import model_of
 from securefed.rul.plan import Plan
 from securefed.transport.inprocess import simulate
 
@@ -140,7 +139,7 @@ def tell_membership_from_model(bench: Bench) -> Measured:
         fleets = [[*others, candidate] if takes_part else others, *[others[:1]] * (clients - 1)]
         learners = {str(place): bench.learner(plan, fleet, str(place)) for place, fleet in enumerate(fleets)}
         simulate(plan.aggregation, learners, plan=b"{}")
-        return model_of(plan).outputs(plan, learners[str(ALLY)].export(), [candidate])[0]
+        return bench.experiment.model.outputs(plan, learners[str(ALLY)].export(), [candidate])[0]
 
     shift = predictions(control, True) - predictions(control, False)
 

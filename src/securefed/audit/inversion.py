@@ -1,6 +1,6 @@
 """Reconstructing an asset's readings from gradients, in the worst case of one reading a gradient."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -8,14 +8,15 @@ from securefed.audit.bench import Bench
 from securefed.audit.evidence import CannotCheck
 from securefed.audit.leakage import Measured, correlation, under_each_scheme
 from securefed.audit.views import TARGET
-from securefed.audit.watch import current_stage
 from securefed.protocol.learner import Query, Segment, Vector
 from securefed.rul.features.own_past import residuals
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
 
 if TYPE_CHECKING:
-    from securefed.learning.network import Task
+    from torch import nn
+
+    from securefed.rul.models.network import Network
 
 ROWS = 60  # of the asset
 UNITS = 16  # of the first layer, whose gradients the observer reads
@@ -24,9 +25,11 @@ PRACTICE_ASSETS = 12
 
 def reconstruct_readings(bench: Bench) -> Measured:
     plan, learner = bench.plan, bench.opening[2]
-    if (task := getattr(current_stage(learner), "task", None)) is None:
+    if not plan.training.is_network:
         raise CannotCheck(f"the {plan.training.model} model has no gradients")
     learnt, pipeline, privacy = learner.export(), pipeline_of(plan), plan.privacy
+    network = cast("Network", bench.experiment.model)
+    module = network.trained(plan, learnt)
     victim, *others = bench.assets[: 1 + PRACTICE_ASSETS]
 
     def rows_of(asset: Asset) -> tuple[Vector, Vector]:
@@ -37,9 +40,9 @@ def reconstruct_readings(bench: Bench) -> Measured:
     inputs, readings = rows_of(victim)
     known_inputs, known_readings = map(np.concatenate, zip(*map(rows_of, others), strict=True))
     clip = privacy.clip if privacy else None
-    rest = _gradients(task, bench.random.permutation(known_inputs)[:ROWS], clip)
+    rest = _gradients(module, network, bench.random.permutation(known_inputs)[:ROWS], clip)
     vectors = rest[bench.random.integers(len(rest), size=(bench.rig.clients, len(inputs)))]
-    vectors[TARGET] = _gradients(task, inputs, clip)
+    vectors[TARGET] = _gradients(module, network, inputs, clip)
 
     segment = Segment(vectors.shape[-1], float(np.abs(vectors).max()))
     distributed = bool(privacy and privacy.trust == "distributed")
@@ -74,11 +77,11 @@ def reconstruct_readings(bench: Bench) -> Measured:
     return Measured("rank correlation", 0.0, scores, method, picture)
 
 
-def _gradients(task: "Task", inputs: Vector, clip: float | None) -> Vector:
+def _gradients(module: "nn.Module", network: "Network", inputs: Vector, clip: float | None) -> Vector:
     """For each row, the gradients of the first layer's weights and bias, unit after unit."""
     import torch
 
-    named = dict(task.module.named_parameters())
+    named = dict(module.named_parameters())
     weight = next(
         (
             name
@@ -90,11 +93,10 @@ def _gradients(task: "Task", inputs: Vector, clip: float | None) -> Vector:
     )
     if weight is None:
         raise CannotCheck("the model has no first layer with weights and a bias")
-    task.module.eval()
     gradients = []
     for row in torch.tensor(inputs).float():
         # The label hardly matters, as long as the model's answer is wrong.
-        loss = task.losses(task.module(row[None, None]), torch.zeros(1, 1, 2)).sum()
+        loss = network.losses(module(row[None, None]), torch.zeros(1, 1, 2)).sum()
         found = dict(
             zip(named, torch.autograd.grad(loss, list(named.values()), materialize_grads=True), strict=True)
         )

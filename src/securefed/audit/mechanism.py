@@ -13,9 +13,10 @@ from securefed.audit import chance
 from securefed.audit.bench import Bench
 from securefed.audit.evidence import CannotCheck, Check, judged
 from securefed.audit.views import Script
-from securefed.audit.watch import Sum, Unsaved, contribution, watch
+from securefed.audit.watch import NoiseSpy, Sum, Unsaved, watch
 from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
+from securefed.dp.noise import Noise
 from securefed.learning.settings import Privacy
 from securefed.learning.trainee import Trainee
 from securefed.protocol.learner import Learner, Query, Vector
@@ -45,18 +46,20 @@ def measure_clipping(bench: Bench, privacy: Privacy) -> Figure:
     additions = [canary(extra), replace(canary(extra), sensors=extra.sensors * spikes)]
     last = len(bench.rerun) - 1
     rounds = {last // 2, last, *{seen.query.label: seen.round for seen in reversed(bench.rerun)}.values()}
-    moves = []
+    moves, spy = [], NoiseSpy(Noise())
     for clip in (privacy.clip, max(privacy.clip * TIGHTER, 1e-6)):
         plan = bench.variant(clip=clip, sampling_rate=1.0, noise_seed=0)
-        without = bench.learner(plan, fleet)
-        neighbours = [bench.learner(plan, [*fleet, addition]) for addition in additions]
+        without = bench.learner(plan, fleet, noise=spy)
+        neighbours = [bench.learner(plan, [*fleet, addition], noise=spy) for addition in additions]
         for seen in bench.rerun:
             if seen.round in rounds:
                 state = without.save()
                 for neighbour in neighbours:
                     neighbour.restore(state)
-                baseline = _in_clips(without, clip) * (privacy.unit == "asset")
-                moves += [np.linalg.norm(_in_clips(neighbour, clip) - baseline) for neighbour in neighbours]
+                baseline = _in_clips(without, spy, clip) * (privacy.unit == "asset")
+                moves += [
+                    np.linalg.norm(_in_clips(neighbour, spy, clip) - baseline) for neighbour in neighbours
+                ]
             without.absorb(seen.total)
     largest = float(np.nan_to_num(moves, nan=1e300, posinf=1e300).max())
     if largest < 0.9:
@@ -65,11 +68,11 @@ def measure_clipping(bench: Bench, privacy: Privacy) -> Figure:
     return Figure(judged("clipping", [text] * (largest > 1 + FLOAT_ERROR), text), largest)
 
 
-def _in_clips(learner: Trainee, clip: float) -> Vector:
+def _in_clips(learner: Trainee, spy: NoiseSpy, clip: float) -> Vector:
     """All of a learner's next step that noise must cover, whether the protocol adds it or the learner."""
     query = learner.describe()
     assert query
-    vector, noised = contribution(learner)
+    vector, noised = learner.contribute(), spy.take()
     parts = [vector / query.clip] if query.clip else []
     parts += [before / clip for before, _ in noised[:1]]
     if not parts:

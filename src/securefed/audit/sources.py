@@ -62,7 +62,7 @@ def signed_plan(folder: Path, charter: Charter) -> tuple[Plan | None, Privacy | 
             Check("plan", "not checked", f"The folder has no {PLAN}; the signed plan is used."),
         )
     stored = Plan.read(folder / PLAN)
-    roster = dict(zip(charter.names, charter.identities, strict=True))
+    roster = charter.roster
     faults = []
     if plan is None or stored.public_bytes() != plan.public_bytes() or stored.aggregation != charter.rules:
         difference = Charter(stored.aggregation, roster, stored.public_bytes()).difference(charter.document)

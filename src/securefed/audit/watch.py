@@ -1,12 +1,11 @@
 """The real protocol in this process, with a record of the secrets that a run never stores.
 
-This is the one place that looks inside clients and learners.
+This is the one place that looks inside clients.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,27 +51,14 @@ class NoiseSpy(Noise):
         self.draws.append(self._source.integers(length, deviation_in_steps))
         return self.draws[-1]
 
+    def take(self) -> list[tuple[Vector, Vector]]:
+        """What was noised since the last call, before and after."""
+        noised, self.noised = self.noised, []
+        return noised
+
     def add(self, values: NDArray[np.floating], clip: float, noise_multiplier: float) -> Vector:
         self.noised.append((np.array(values, np.float64), self._source.add(values, clip, noise_multiplier)))
         return self.noised[-1][1]
-
-
-def current_stage(learner: Learner) -> Any:
-    while hasattr(learner, "_current"):
-        learner = learner._current
-    return learner
-
-
-def contribution(learner: Learner) -> tuple[Vector, list[tuple[Vector, Vector]]]:
-    """A learner's next vector, and whatever it noised itself on the way, before and after."""
-    stage = current_stage(learner)
-    if not isinstance(source := getattr(stage, "_noise", None), Noise):
-        return learner.contribute(), []
-    stage._noise = spy = NoiseSpy(source)
-    try:
-        return learner.contribute(), spy.noised
-    finally:
-        stage._noise = source
 
 
 class Unsaved:
@@ -86,12 +72,14 @@ class Unsaved:
 
 
 class _Watched(Unsaved):
-    def __init__(self, learner: Learner, place: int, sums: dict[int, Sum]) -> None:
+    def __init__(self, learner: Learner, place: int, sums: dict[int, Sum], spy: NoiseSpy | None) -> None:
+        self._spy = spy
         self._learner, self._place, self._sums, self._round = learner, place, sums, 0
         self.describe = learner.describe
 
     def contribute(self) -> Vector:
-        vector, noised = contribution(self._learner)
+        vector = self._learner.contribute()
+        noised = self._spy.take() if self._spy else []
         self._sums[self._round].vectors[self._place] = np.array(vector, np.float64)
         self._sums[self._round].own_noise += [after - before for before, after in noised]
         return vector
@@ -104,9 +92,17 @@ class _Watched(Unsaved):
 
 
 def watch(
-    rules: Rules, learners: Mapping[str, Learner], *, away: Away | None = None, wire: bool = False
+    rules: Rules,
+    learners: Mapping[str, Learner],
+    *,
+    away: Away | None = None,
+    wire: bool = False,
+    own_noise: NoiseSpy | None = None,
 ) -> Iterator[Sum]:
-    """Run the learners and give each round as it ends. With `wire` it has the messages and keys too."""
+    """Run the learners and give each round as it ends. With `wire` it has the messages and keys too.
+
+    `own_noise` is the source that the learners were given for noise of their own.
+    """
     sums: dict[int, Sum] = defaultdict(Sum)
     places = {name: place for place, name in enumerate(learners)}
     spies = {name: NoiseSpy(Noise()) for name in learners}
@@ -138,7 +134,7 @@ def watch(
 
     with Simulation(
         rules,
-        {name: _Watched(learner, places[name], sums) for name, learner in learners.items()},
+        {name: _Watched(learner, places[name], sums, own_noise) for name, learner in learners.items()},
         noise=spies.__getitem__,
         on_round=lambda round, _: ended.append(round),
         tap=tap,

@@ -1,55 +1,43 @@
-"""The options that `run` and `sweep` share, declared once."""
+"""The options that `run` and `sweep` share. Those of the plan come from its settings."""
 
 import inspect
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from securefed.errors import InputError
+from securefed.learning.settings import Privacy
+from securefed.protocol.rules import Rules
+from securefed.protocol.signed import Signable
+from securefed.rul.plan import Training
 
 FederationArgument = Annotated[str, typer.Argument(help="turbofan, mosfet-sim, mosfet-nasa or a plan file.")]
 DataOption = Annotated[Path | None, typer.Option(help="Folder or zip with the public data set.")]
 OutOption = Annotated[Path | None, typer.Option(help="Folder to write. By default a new one under runs/.")]
 
+
+def _options_of(table: type[Signable]) -> dict[str, tuple[type, str]]:
+    """The type and the help of each setting in a table of the plan."""
+    options = {}
+    for name, field in table.model_fields.items():
+        kinds: tuple[Any, ...] = get_args(field.annotation) or (field.annotation,)
+        kind, text = kinds[0], field.description or ""
+        if isinstance(kind, str):
+            kind, text = str, f"{text} One of {', '.join(kinds)}."
+        # The defaults of training depend on the model.
+        if table is not Training and not field.is_required() and field.default:
+            text += f" Default {field.default}."
+        options["aggregation" if name == "scheme" else name] = kind, text
+    return options
+
+
 PANELS: dict[str, dict[str, tuple[type, str]]] = {
-    "Training": {
-        "model": (str, "trend (default), lstm, convgru, mlp, gbdt, or a baseline: km, cox, forest."),
-        "strategy": (str, "fedavg (default), fedper, or a baseline: local, central."),
-        "features": (str, "trend, own, fleet or thesis. The default depends on the model."),
-        "target": (str, "rul, or fraction for the share of the life that is left."),
-        "rounds": (int, "Rounds of training, or the number of trees."),
-        "local_epochs": (int, "Passes over a client's assets in a round, without epsilon."),
-        "batch_size": (int, "Assets in a local step."),
-        "learning_rate": (float, "Step size."),
-        "hidden": (int, "Width of the network."),
-        "depth": (int, "Levels of a boosted tree."),
-        "bins": (int, "Bins of a feature, for boosted trees."),
-        "feature_share": (float, "Share of the features that a tree may use."),
-        "label_cap": (float, "The largest RUL to learn and predict. By default the horizon."),
-        "seed": (int, "Seeds initial weights and splits, never keys or noise."),
-    },
-    "Privacy": {
-        "epsilon": (float, "Turns differential privacy on. Smaller is more private; inf is off."),
-        "delta": (float, "Default 1e-5."),
-        "unit": (str, "What epsilon protects: asset (default) or client."),
-        "trust": (str, "distributed (default): clients share the noise. local: each adds all of it."),
-        "assets": (int, "A rough, public total of all clients' assets."),
-        "clip": (float, "The largest norm of one unit's gradient."),
-        "sampling_rate": (float, "Each asset's chance of being in a step. Default 1."),
-        "local_steps": (int, "Noisy steps a round, under local trust."),
-        "noise_seed": (int, "Makes the noise repeatable, which voids the guarantee."),
-    },
-    "Aggregation": {
-        "aggregation": (str, "mask (default), ckks, or plain, which hides nothing."),
-        "dropouts": (int, "Clients that may vanish in a round. Default 0."),
-        "colluders": (int, "Clients that may side with the coordinator. Default 1."),
-        "cohorts": (int, "Fixed groups of clients that take rounds in turn."),
-        "accept_exposure": (bool, "Allow dropouts or cohorts without epsilon."),
-        "transcript": (str, "Payloads to keep whole: sample (default) or all."),
-    },
+    "Training": _options_of(Training),
+    "Privacy": _options_of(Privacy),
+    "Aggregation": _options_of(Rules),
     "Simulation": {
         "subset": (str, "One turbofan subset, such as FD001."),
         "devices": (int, "Devices in mosfet-sim. Default 34."),

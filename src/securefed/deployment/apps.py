@@ -11,9 +11,9 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore import log
 
-from securefed.deployment.agreement import Agreement
 from securefed.deployment.conductor import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.keys import load_key
+from securefed.deployment.plan import read_plan, run_folder
 from securefed.deployment.site import Site, within
 from securefed.errors import InputError
 from securefed.protocol.client import LostFolder
@@ -26,10 +26,10 @@ def server_app() -> ServerApp:
     @app.main()
     def coordinate(nodes: Grid, context: Context) -> None:
         config = context.run_config
-        agreement = Agreement.read(_path(config, "plan"))
-        with open_coordinator(agreement, _path(config, "out"), _say) as conductor:
+        plan = read_plan(_path(config, "plan"))
+        with open_coordinator(plan, _path(config, "out"), _say) as conductor:
             conductor.run(
-                grid.GridLink(nodes, agreement.roster), float(config.get("patience", PATIENCE_SECONDS))
+                grid.GridLink(nodes, plan.charter().roster), float(config.get("patience", PATIENCE_SECONDS))
             )
 
     return app
@@ -57,10 +57,10 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
     """Flower starts a new process for each message, so each one resumes the run from its folder."""
     from securefed.deployment.participant import open_site
 
-    agreement = Agreement.read(_path(config, "plan"))
-    folder = _path(config, "out") if "out" in config else agreement.folder_under(home)
+    plan = read_plan(_path(config, "plan"))
+    folder = _path(config, "out") if "out" in config else run_folder(plan, home)
     start = _path(config, "start") if "start" in config else None
-    with open_site(agreement, site, home, folder, start=start, say=_say) as participant:
+    with open_site(plan, site, home, folder, start=start, say=_say) as participant:
         reply = participant.handle(request)
         participant.client.close(keep_reservation=True)  # it is back for the next message
         if isinstance(participant.client.error, LostFolder):

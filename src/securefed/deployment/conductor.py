@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from securefed.deployment.agreement import Agreement
 from securefed.deployment.declared import DeclaredCharges
-from securefed.deployment.journal import Journal, Say, Status, open_run
+from securefed.deployment.journal import Journal, Say, open_run
 from securefed.deployment.stops import Stop, describe_outlook, describe_stops, listed
 from securefed.protocol import messages
 from securefed.protocol.coordinator import Coordinator
 from securefed.protocol.messages import NOTHING, STATEMENT_BYTES, Statement
 from securefed.protocol.refusals import ClientStopped, Refusal
 from securefed.protocol.transcript import Transcript
+from securefed.rul.plan import Plan
 from securefed.transport import pace
 
 PATIENCE_SECONDS = 60.0
@@ -68,8 +68,8 @@ class _Stage:
 
 
 class Conductor:
-    def __init__(self, agreement: Agreement, coordinator: Coordinator, journal: Journal) -> None:
-        self._plan, self._charter = agreement.plan, agreement.charter
+    def __init__(self, plan: Plan, coordinator: Coordinator, journal: Journal) -> None:
+        self._plan, self._charter = plan, plan.charter()
         self.coordinator, self._journal = coordinator, journal
         self._transcript = Transcript(journal.folder / "coordinator")
         self._declared = DeclaredCharges(self._transcript)
@@ -233,11 +233,9 @@ class Conductor:
 
 
 @contextmanager
-def open_coordinator(agreement: Agreement, folder: Path, say: Say) -> Iterator[Conductor]:
+def open_coordinator(plan: Plan, folder: Path, say: Say) -> Iterator[Conductor]:
     with (
-        open_run(
-            folder, agreement.plan, Status(site=None, fingerprint=agreement.fingerprint), say
-        ) as journal,
-        Coordinator(agreement.charter, folder=folder / "coordinator") as coordinator,
+        open_run(folder, plan, None, say) as journal,
+        Coordinator(plan.charter(), folder=folder / "coordinator") as coordinator,
     ):
-        yield Conductor(agreement, coordinator, journal)
+        yield Conductor(plan, coordinator, journal)

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from securefed.crypto.identity import PublicIdentity
-from securefed.deployment.agreement import Agreement
 from securefed.deployment.journal import Say
 from securefed.deployment.participant import Participant, open_site
+from securefed.deployment.plan import coordinator_of, read_plan, run_folder
 from securefed.deployment.site import Site, split_address
 from securefed.deployment.stops import hold_up
 from securefed.errors import InputError, RunError
@@ -22,7 +22,7 @@ LINGER_SECONDS = 60.0  # that a finished site gives the coordinator to take its 
 
 
 def join(
-    plan: Path,
+    plan_file: Path,
     site: Path,
     *,
     out: Path | None = None,
@@ -33,11 +33,11 @@ def join(
     """Join or resume the plan's run, and wait for the coordinator however long it is away."""
     settings, home = Site.locate(site)
     split_address(address := coordinator or settings.coordinator)
-    agreement = Agreement.read(plan)
-    key, folder = agreement.coordinator, out or agreement.folder_under(home)
-    with open_site(agreement, settings, home, folder, start=start, say=say) as participant:
-        say(f"Joining the plan {agreement.fingerprint} as {settings.name!r}. Run folder: {folder}")
-        for warning in warnings_of(agreement.plan):
+    plan = read_plan(plan_file)
+    key, folder = coordinator_of(plan), out or run_folder(plan, home)
+    with open_site(plan, settings, home, folder, start=start, say=say) as participant:
+        say(f"Joining the plan {plan.charter().fingerprint} as {settings.name!r}. Run folder: {folder}")
+        for warning in warnings_of(plan):
             say(f"warning: {warning}")
         if participant.journal.status.released:
             say("This run has finished before. Another run of the same plan needs another folder.")

@@ -25,7 +25,7 @@ class Status(BaseModel):
     format: Literal[1] = 1
     site: str | None  # None at the coordinator
     fingerprint: str
-    inputs: str = ""  # a hash of the site's training data
+    inputs: str = ""  # a hash of the site's training data, if the run began in format 1
     state: Literal["running", "failed", "finished"] = "running"
     released: bool = False  # the coordinator needs nothing more from this site
     round: int = 0
@@ -65,8 +65,11 @@ class Journal:
 
 
 @contextmanager
-def open_run(folder: Path, plan: Plan, fresh: Status, say: Say) -> Iterator[Journal]:
+def open_run(folder: Path, plan: Plan, site: str | None, say: Say) -> Iterator[Journal]:
     """Start a run in an empty folder, or resume the one in it. One process at a time holds a folder."""
+    fresh = Status(site=site, fingerprint=plan.charter().fingerprint)
+    if not (folder / STATUS).exists():
+        plan.check_model_settings()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

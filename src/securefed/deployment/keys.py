@@ -48,7 +48,7 @@ def create_ledger(site: Site, home: Path) -> Ledger:
     if not site.lacks_first_ledger(home):
         raise InputError(f"this site has or had a ledger at {path}, and a new one would forget what it spent")
     path.unlink(missing_ok=True)  # it is empty
-    return Ledger(path, site.policy.of_ledger())
+    return Ledger(path, site.policy)
 
 
 def _own_key(path: Path) -> Identity:
@@ -68,6 +68,7 @@ def _write_site(folder: Path, site: Site) -> None:
         if not path.is_absolute():
             tables["data"][role] = os.path.relpath(path.resolve(), folder.resolve())
     policy = tables.pop("policy")
+    policy = {"epsilon": policy.pop("cap"), **policy}
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # A ledger that has outlived its site file is kept, and one that is lost is not started anew.
     is_new = site.lacks_first_ledger(folder)

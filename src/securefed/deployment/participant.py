@@ -2,45 +2,45 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from securefed.crypto.identity import Identity
-from securefed.deployment.agreement import Agreement
-from securefed.deployment.journal import STATUS, Journal, Say, Status, open_run
+from securefed.deployment.fleet import read_fleet
+from securefed.deployment.journal import STATUS, Journal, Say, open_run
 from securefed.deployment.keys import load_key
-from securefed.deployment.local import build_learner, hash_of, read_fleet
+from securefed.deployment.plan import check_is_network
 from securefed.deployment.site import EXTRACT_FILE, Site, within
 from securefed.deployment.start import SHARED_MODEL, read_start, shared_model
-from securefed.dp.accounting import epsilon, merged
+from securefed.dp.accounting import merged
 from securefed.dp.ledger import Ledger
 from securefed.errors import InputError
 from securefed.experiments.folder import write_json, write_result
 from securefed.experiments.result import Result, privacy_spent, score
 from securefed.files import client_folder, write_atomically
-from securefed.learning.budget import check_fleet
+from securefed.learning.client import TaskClient
 from securefed.learning.policy import IN_SITE_FILE, check_policy
-from securefed.learning.trainee import Trainee
 from securefed.protocol.account import admit
-from securefed.protocol.client import Client
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import model_of
-from securefed.rul.models.network import Network
 from securefed.rul.plan import Plan
-from securefed.rul.predictor import Predictor
 from securefed.rul.resolve import warnings_of
+from securefed.rul.task import FleetTask
 
 
 @dataclass(eq=False)
 class Participant:
-    plan: Plan
+    task: FleetTask
     identity: Identity
     fleet: Fleet
-    learner: Trainee
     ledger: Ledger
-    client: Client
+    client: TaskClient
     journal: Journal
+
+    @property
+    def plan(self) -> Plan:
+        return self.task.configuration
 
     def handle(self, request: bytes) -> bytes:
         """Like `Client.handle`: a failure is answered with a stop, and kept in `client.error`."""
@@ -57,9 +57,11 @@ class Participant:
             return "Waiting for all sites to join."
         if self.client.done:
             return f"Finished after {self.client.round} rounds, {self._budget()}."
-        if self.learner.describe() is None:
+        if self.task.learner.describe() is None:
             return f"Confirming the last sum, {self._budget()}."
-        return f"Round {self.client.round + 1} ({self.learner.progress():.0%} trained), {self._budget()}."
+        return (
+            f"Round {self.client.round + 1} ({self.task.learner.progress():.0%} trained), {self._budget()}."
+        )
 
     def explain_lost_folder(self) -> str:
         """What to do when the coordinator's run has begun without this folder."""
@@ -79,16 +81,16 @@ class Participant:
         """Write the model, metrics, ledger and report. After a kill in the middle, all are written again."""
         assert self.client.done
         plan, name, folder, status = self.plan, self.client.name, self.journal.folder, self.journal.status
-        predictors = {name: Predictor.trained(plan, name, self.learner.export(), self.fleet.train)}
+        predictors = {name: self.task.result()}
         predictions, metrics = score(plan, predictors, {name: self.fleet.test})
-        shared = shared_model(plan, predictors[name].learnt) if isinstance(model_of(plan), Network) else None
+        shared = shared_model(plan, predictors[name].learnt) if plan.training.is_network else None
         result = Result(
             plan=plan,
             metrics=metrics,
             privacy=privacy_spent(plan, [self.client.charges]),
             predictors=predictors,
             predictions=predictions,
-            curves={name: self.learner.curves()},
+            curves={name: self.task.learner.curves()},
             cost={"rounds": self.client.round, "uploaded": status.uploaded, "downloaded": status.downloaded},
             notes=(*warnings_of(plan), *self.fleet.notes, *self._notes()),
             folder=folder,
@@ -108,7 +110,7 @@ class Participant:
         if (privacy := self.plan.privacy) is None:
             return "no differential privacy"
         return (
-            f"epsilon {epsilon(self.client.charges, privacy.delta):.3g} of {privacy.epsilon:g} spent; "
+            f"epsilon {self.client.epsilon:.3g} of {privacy.epsilon:g} spent; "
             f"the ledger counts {self.ledger.counted():.3g} against its cap of {self.ledger.policy.cap:g}"
         )
 
@@ -138,9 +140,9 @@ class Participant:
         }
 
 
-def _listed_identity(agreement: Agreement, site: Site, home: Path) -> Identity:
+def _listed_identity(plan: Plan, site: Site, home: Path) -> Identity:
     """The site's identity, if the plan lists it."""
-    identity, listed = load_key(within(home, site.key)), agreement.roster.get(site.name)
+    identity, listed = load_key(within(home, site.key)), plan.charter().roster.get(site.name)
     if listed is None:
         raise InputError(f"the plan has no client named {site.name!r}")
     if listed != identity.public:
@@ -153,38 +155,29 @@ def _listed_identity(agreement: Agreement, site: Site, home: Path) -> Identity:
 
 @contextmanager
 def open_site(
-    agreement: Agreement, site: Site, home: Path, folder: Path, *, start: Path | None = None, say: Say
+    plan: Plan, site: Site, home: Path, folder: Path, *, start: Path | None = None, say: Say
 ) -> Iterator[Participant]:
     """Every check that may depend on the site's data comes here, before anything is sent."""
-    plan, identity = agreement.plan, _listed_identity(agreement, site, home)
+    identity = _listed_identity(plan, site, home)
     for kept in (site.ledger, site.key):
         if within(home, kept).resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{kept} outlives every run, so it cannot lie in the run folder {folder}")
+    if site.device != "cpu":
+        check_is_network(plan)
     ledger, own = site.open_ledger(home), client_folder(folder, site.name)
-    terms = check_policy(plan, site.policy.allow, ledger, remedy=IN_SITE_FILE)
-    if not (folder / STATUS).exists():  # so that a refused plan leaves no folder
+    # The client makes these checks too, but a plan that is refused should leave no folder.
+    terms = check_policy(plan, (), ledger, remedy=IN_SITE_FILE)
+    if not (folder / STATUS).exists():
         admit(ledger, terms, own)
-    with ExitStack() as stack:
-        weights, fleet = read_start(plan, start), read_fleet(plan, site, home)
-        check_fleet(plan.privacy, site.name, len(fleet.train))
-        learner = build_learner(plan, site, fleet, weights)
-        fresh = Status(site=site.name, fingerprint=agreement.fingerprint)
-        journal = stack.enter_context(open_run(folder, plan, fresh, say))
-        client = stack.enter_context(
-            Client(
-                agreement.charter,
-                identity,
-                learner,
-                folder=own,
-                ledger=ledger,
-                terms=terms,
-                witness=site.witness(home),
-            )
-        )
-        if not client.done:
-            inputs = hash_of(fleet)
-            if client.run and journal.status.inputs != inputs:
-                raise InputError("the training data has changed since this run began: put the old data back")
-            journal.status.inputs = inputs
-            journal.save()
-        yield Participant(plan, identity, fleet, learner, ledger, client, journal)
+    weights, fleet = read_start(plan, start), read_fleet(plan, site, home)
+    task = FleetTask(plan, site.name, fleet.train, model_of(plan), weights, site.device)
+    task.learner  # noqa: B018
+    with (
+        open_run(folder, plan, site.name, say) as journal,
+        TaskClient(
+            plan.charter(), identity, task, folder=own, ledger=ledger, witness=site.witness(home)
+        ) as client,
+    ):
+        if client.run and not client.done and journal.status.inputs not in ("", task.digest().hex()):
+            raise InputError("this folder's run began with other data: put the old data back")
+        yield Participant(task, identity, fleet, ledger, client, journal)

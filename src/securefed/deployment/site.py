@@ -5,16 +5,14 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from securefed.deployment.journal import STATUS
-from securefed.dp.ledger import Ledger, Unit
-from securefed.dp.ledger import Policy as Budget
+from securefed.dp.ledger import Ledger, Policy
 from securefed.dp.ledger_file import id_file
 from securefed.errors import InputError
-from securefed.learning.policy import Allowance
 from securefed.learning.settings import Table
 
 DEFAULT_ADDRESS = "127.0.0.1:9443"
@@ -41,17 +39,6 @@ class Source(Table):
         return self
 
 
-class Policy(Table):
-    epsilon: float = Field(default=DEFAULT_CAP, gt=0)  # for all of the site's runs together
-    delta: float = Field(default=1e-5, gt=0, lt=1)
-    unit: Unit = "asset"
-    colluders: int = Field(default=1, ge=0)
-    allow: tuple[Allowance, ...] = ()
-
-    def of_ledger(self) -> Budget:
-        return Budget(self.epsilon, self.delta, self.unit, self.colluders)
-
-
 class Site(Table):
     format: Literal[1] = 1
     name: str = Field(default="", min_length=1, max_length=60)  # by default the folder's
@@ -61,7 +48,17 @@ class Site(Table):
     ledger_id: str | None = None
     device: str = "cpu"
     data: Source = Source()
-    policy: Policy = Policy()
+    policy: Policy = Policy(DEFAULT_CAP)
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _read_cap(cls, table: Any) -> Any:
+        """The file calls the cap `epsilon`."""
+        if not isinstance(table, dict):
+            return table
+        return {"cap": DEFAULT_CAP} | {
+            "cap" if key == "epsilon" else key: value for key, value in table.items()
+        }
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -82,7 +79,7 @@ class Site(Table):
                 f"{path} is {'empty' if path.exists() else 'missing'}: put this site's ledger back, or, "
                 f"if it has never taken part in a run, make one with `securefed ledger {home} --create`"
             )
-        ledger = Ledger(path, self.policy.of_ledger(), create=False, expected_id=self.ledger_id)
+        ledger = Ledger(path, self.policy, create=False, expected_id=self.ledger_id)
         if self.ledger_id is None:
             _compare_with_finished_runs(ledger, home)
         return ledger

@@ -12,7 +12,7 @@ def describe_ledger(site: Site, home: Path) -> Iterator[str]:
     ledger, policy = site.open_ledger(home), site.policy
     private = len({entry.run for entry in ledger.entries()})
     yield (
-        f"Ledger: epsilon {ledger.counted():.3g} counted against the cap of {policy.epsilon:g} "
+        f"Ledger: epsilon {ledger.counted():.3g} counted against the cap of {policy.cap:g} "
         f"at delta {policy.delta:g}, in {private} private {_runs(private)}"
     )
     if others := len(ledger.runs_without_dp()):

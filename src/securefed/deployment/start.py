@@ -9,18 +9,10 @@ import safetensors.numpy
 
 from securefed.errors import InputError
 from securefed.learning.trainee import Tensors
-from securefed.rul.models import model_of
-from securefed.rul.models.network import Network
 from securefed.rul.plan import Plan
 
 SHARED_MODEL = "shared.safetensors"
 MAX_MODEL_BYTES = 2**30
-
-
-def network_of(plan: Plan) -> Network:
-    if not isinstance(model := model_of(plan), Network):
-        raise InputError(f"start and device apply to networks, and {plan.training.model} is none")
-    return model
 
 
 def shared_model(plan: Plan, learnt: Tensors) -> bytes:

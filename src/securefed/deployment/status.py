@@ -48,11 +48,11 @@ def _site(site: Site, home: Path) -> Iterator[str]:
 
 
 def _plan(path: Path) -> Iterator[str]:
-    from securefed.deployment.agreement import Agreement
+    from securefed.deployment.plan import coordinator_of, read_plan
 
-    agreement = Agreement.read(path)
-    yield f"{agreement.fingerprint}  the plan, with all of its settings and keys"
-    if agreement.plan.coordinator:
-        yield f"{agreement.coordinator.fingerprint}  the coordinator"
-    for name, identity in agreement.roster.items():
+    plan = read_plan(path)
+    yield f"{plan.charter().fingerprint}  the plan, with all of its settings and keys"
+    if plan.coordinator:
+        yield f"{coordinator_of(plan).fingerprint}  the coordinator"
+    for name, identity in plan.charter().roster.items():
         yield f"{identity.fingerprint}  site {name!r}"

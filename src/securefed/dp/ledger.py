@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
@@ -18,6 +18,7 @@ from securefed.dp.ledger_file import LedgerFile, Record
 from securefed.errors import InputError, RunError
 
 Unit = Literal["asset", "client"]
+Allowance = Literal["no-dp", "no-ledger", "plain", "exposure", "no-colluders"]
 Events = tuple[Gaussian, ...]
 
 
@@ -38,13 +39,14 @@ class Policy:
     """All of a site's private runs together stay within epsilon `cap` at `delta`.
 
     `unit` is what a run's epsilon must protect. `colluders` is the least number of clients, working with the
-    coordinator, that a run must withstand.
+    coordinator, that a run must withstand. `allow` names the risks that the site accepts.
     """
 
     cap: float
     delta: float = 1e-5
     unit: Unit = "asset"
     colluders: int = 1
+    allow: Sequence[Allowance] = ()
 
     def __post_init__(self) -> None:
         if not (0 < self.cap < math.inf and 0 < self.delta < 1 and self.colluders >= 0):

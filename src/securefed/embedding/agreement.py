@@ -9,24 +9,27 @@ import msgpack
 
 from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
-from securefed.learning.budget import check_settings
-from securefed.learning.setup import Setup
+from securefed.learning.configuration import Configuration
 from securefed.protocol.charter import Charter, document_of
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class Terms(Setup):
+class ModuleConfiguration(Configuration):
     """An agreement's settings. `trainable` and `frozen` are None if it does not record them."""
 
-    always_signed = (*Setup.always_signed, "format", "personal")
+    always_signed = (*Configuration.always_signed, "format", "personal")
 
     format: Literal[1] = 1
     members: tuple[tuple[str, str], ...]  # names and public identities
     personal: tuple[str, ...] = ()
     trainable: tuple[str, ...] | None = None  # parameters, in the order in which they are summed
     frozen: tuple[str, ...] | None = None  # submodules that stay in eval mode, so that their buffers stay
+
+    @property
+    def senders(self) -> int:
+        return len(self.members) // self.aggregation.cohorts
 
 
 class Agreement:
@@ -36,19 +39,19 @@ class Agreement:
     """
 
     def __init__(self, document: str, start: bytes) -> None:
-        """`document` is the terms as JSON, and `start` the module's state as safetensors."""
+        """`document` is the configuration as JSON, and `start` the module's state as safetensors."""
         try:
             tables = json.loads(document)
         except (ValueError, RecursionError):
             raise InputError("these bytes are not an agreement") from None
         self._document, self.start = document, start
-        self.terms = terms = Terms.parse(tables).with_trust_settled()
-        terms.aggregation.check(len(terms.members), private=terms.privacy is not None)
-        check_settings(terms.training, terms.privacy)
-        if terms.privacy and not terms.privacy.guaranteed:
+        self.configuration = configuration = ModuleConfiguration.parse(tables).with_trust_settled()
+        configuration.aggregation.check(len(configuration.members), private=configuration.privacy is not None)
+        configuration.check_settings()
+        if configuration.privacy and not configuration.privacy.guaranteed:
             raise InputError("seeded or zero noise guarantees nothing, and is for simulations only")
-        roster = {name: PublicIdentity.from_text(key) for name, key in terms.members}
-        if len(roster) < len(terms.members):
+        roster = {name: PublicIdentity.from_text(key) for name, key in configuration.members}
+        if len(roster) < len(configuration.members):
             raise InputError("two members have the same name")
         # From the stored tables, so that the signed bytes do not depend on the fields of this version.
         plan = {name: table for name, table in tables.items() if name not in ("members", "aggregation")}
@@ -89,10 +92,10 @@ class Agreement:
             "trainable": list(trainable(module)),
             "frozen": frozen_statistics(module),
         }
-        terms = Terms.parse(tables).with_options(**options).with_trust_settled()
+        configuration = ModuleConfiguration.parse(tables).with_options(**options).with_trust_settled()
         # Copies, because safetensors refuses tied weights.
         state = {name: value.cpu().contiguous().clone() for name, value in weights.items()}
-        return cls(terms.signed_json().decode(), safetensors.torch.save(state))
+        return cls(configuration.signed_json().decode(), safetensors.torch.save(state))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -113,4 +116,4 @@ class Agreement:
     @property
     def fingerprint(self) -> str:
         """For the members to compare with each other, by a way that does not pass the coordinator."""
-        return self.charter.digest[:16].hex(" ", 2)
+        return self.charter.fingerprint

@@ -1,8 +1,10 @@
-"""From a user's module, loss and data to a task that trains as the agreement says, or a refusal."""
+"""The task of training a user's torch module on a user's items."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import safetensors.torch
@@ -10,50 +12,81 @@ import torch
 from torch import Tensor, nn
 
 from securefed.dp.layers import check_module
-from securefed.dp.modules import copy_of, frozen_layers, frozen_statistics, trainable
-from securefed.embedding.agreement import Agreement, Terms
+from securefed.dp.modules import copy_of, follow_weights, frozen_layers, frozen_statistics, trainable
+from securefed.embedding.agreement import ModuleConfiguration
 from securefed.embedding.items import Items
 from securefed.embedding.trial import try_out
 from securefed.errors import InputError
-from securefed.learning.budget import check_fleet
-from securefed.learning.network import Task
+from securefed.learning.budget import Budget
+from securefed.learning.network import NetworkLearner, Objective
+from securefed.learning.strategies import network_learner
+from securefed.learning.task import Task
 
 Loss = Callable[[Any, Tensor], Tensor]
+SETTLING_STEPS = 50  # of spectral normalisation's power iteration, for a model that will take no more
 
 
-def task_of(
-    agreement: Agreement,
-    client: str,
-    module: nn.Module,
-    loss: Loss,
-    data: Sequence[Any],
-    device: torch.device | str,
-) -> Task:
-    """The task of the named `client`, on a copy of `module` that has been tried on all of `data`."""
-    terms = agreement.terms
-    if not isinstance(module, nn.Module):
-        raise InputError(f"module must be an instance of torch.nn.Module, not {module!r:.80}")
-    if not callable(loss) or isinstance(loss, type):
-        raise InputError(
-            f"loss must be a function of outputs and targets, such as MSELoss(), not {loss!r:.80}"
-        )
-    own = _starting_module(module, agreement, device)
-    if terms.privacy and terms.privacy.unit == "asset":
-        check_module(own)
+@dataclass(frozen=True, eq=False)
+class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
+    """Trains a copy of `module` by `loss`, from the safetensors in `start`, on the torch `device`."""
 
-    def losses(outputs: Any, targets: Tensor) -> Tensor:
-        # Like the module, a loss could keep state, and so carry one asset into another's gradient.
-        fresh = copy_of(loss) if terms.privacy and isinstance(loss, nn.Module) else loss
-        mean: Tensor = fresh(outputs, targets).mean()
-        return mean.expand(len(targets))
+    module: nn.Module
+    loss: Loss
+    start: bytes
+    device: torch.device | str = "cpu"
 
-    items = Items(data, own)
-    check_fleet(terms.privacy, client, len(items))
-    task = Task(client, own, losses, items, terms.personal, order=terms.trainable)
-    return replace(task, is_random=try_out(task, terms.training, terms.privacy))
+    def __post_init__(self) -> None:
+        if not isinstance(self.module, nn.Module):
+            raise InputError(f"module must be an instance of torch.nn.Module, not {self.module!r:.80}")
+        if not callable(self.loss) or isinstance(self.loss, type):
+            raise InputError(
+                f"loss must be a function of outputs and targets, such as MSELoss(), not {self.loss!r:.80}"
+            )
+        self.objective  # noqa: B018 (it refuses data that has no length)
+        super().__post_init__()
+
+    @cached_property
+    def objective(self) -> Objective:
+        agreed, loss = self.configuration, self.loss
+        module = _starting_module(self.module, agreed, self.start, self.device)
+        if agreed.privacy and agreed.privacy.unit == "asset":
+            check_module(module)
+
+        def losses(outputs: Any, targets: Tensor) -> Tensor:
+            # Like the module, a loss could keep state, and so carry one asset into another's gradient.
+            fresh = copy_of(loss) if agreed.privacy and isinstance(loss, nn.Module) else loss
+            mean: Tensor = fresh(outputs, targets).mean()
+            return mean.expand(len(targets))
+
+        items = Items(self.assets, module)
+        return Objective(self.client, module, losses, items, agreed.personal, order=agreed.trainable)
+
+    def _build_learner(self, budget: Budget | None) -> NetworkLearner:
+        training = self.configuration.training
+        is_random = try_out(self.objective, training, self.configuration.privacy)
+        return network_learner(replace(self.objective, is_random=is_random), training, budget, self.noise)
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.objective.examples.ids.tobytes()).digest()
+
+    def result(self) -> nn.Module:
+        learner, model = self.learner, copy_of(self.objective.module)
+        assert isinstance(learner, NetworkLearner)
+        learner.load(learner.weights if learner.describe() else learner.kept, into=model)
+        follow_weights(model, SETTLING_STEPS)
+        given = _tensors(self.module)
+        for name, tensor in _tensors(model).items():
+            tensor.data = tensor.data.to(given.get(name, tensor).dtype)
+        return model.eval()
 
 
-def _starting_module(module: nn.Module, agreement: Agreement, device: torch.device | str) -> nn.Module:
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _starting_module(
+    module: nn.Module, agreed: ModuleConfiguration, start: bytes, device: torch.device | str
+) -> nn.Module:
     if not trainable(module):
         raise InputError("the module has nothing to train")
     if odd := next((name for name, weight in module.named_parameters() if weight.is_complex()), None):
@@ -63,10 +96,10 @@ def _starting_module(module: nn.Module, agreement: Agreement, device: torch.devi
     except (TypeError, RuntimeError, copy.Error) as error:
         raise InputError(f"the module cannot be copied: {error}") from None
     try:
-        own.load_state_dict(safetensors.torch.load(agreement.start))
+        own.load_state_dict(safetensors.torch.load(start))
     except (RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"the module is not the agreement's: {' '.join(str(error).split())}") from None
-    _check_frozen(own, agreement.terms)
+    _check_frozen(own, agreed)
     frozen = frozen_layers(own)
     own.train()
     for layer in frozen:
@@ -81,21 +114,21 @@ def _starting_module(module: nn.Module, agreement: Agreement, device: torch.devi
         raise InputError(f"cannot use the device {str(device)!r}: {error}") from None
 
 
-def _check_frozen(module: nn.Module, terms: Terms) -> None:
+def _check_frozen(module: nn.Module, agreed: ModuleConfiguration) -> None:
     """All members must train the same weights. They may declare them in any order."""
-    if terms.trainable is None or terms.frozen is None:
+    if agreed.trainable is None or agreed.frozen is None:
         return
     weights = dict(module.named_parameters(remove_duplicate=False))
-    if missing := next((name for name in terms.trainable if name not in weights), None):
+    if missing := next((name for name in agreed.trainable if name not in weights), None):
         raise InputError(f"the agreement trains {missing}, which is no parameter of this module")
-    agreed = {id(weights[name]) for name in terms.trainable}
-    if len(agreed) < len(terms.trainable):
+    trained = {id(weights[name]) for name in agreed.trainable}
+    if len(trained) < len(agreed.trainable):
         raise InputError("this module ties weights that the agreement's keeps apart")
     for name, weight in weights.items():
-        if weight.requires_grad != (id(weight) in agreed):
+        if weight.requires_grad != (id(weight) in trained):
             here, there = ("trainable", "frozen or tied") if weight.requires_grad else ("frozen", "trainable")
             raise InputError(f"{name} is {here} in this module, and {there} in the agreement's")
-    if differing := set(frozen_statistics(module)) ^ set(terms.frozen):
+    if differing := set(frozen_statistics(module)) ^ set(agreed.frozen):
         name = min(differing)
-        where, remedy = ("the agreement's", "eval") if name in terms.frozen else ("this", "train")
+        where, remedy = ("the agreement's", "eval") if name in agreed.frozen else ("this", "train")
         raise InputError(f"layer {name!r} is frozen in {where} module only: call {remedy}() on it")

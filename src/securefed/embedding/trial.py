@@ -13,7 +13,7 @@ from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import check_reach, copy_of, trainable
 from securefed.errors import InputError
 from securefed.learning.examples import Batch
-from securefed.learning.network import Task
+from securefed.learning.network import Objective
 from securefed.learning.settings import Fitting, Privacy
 
 _BROADCASTING = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
@@ -30,12 +30,12 @@ class _SameShapes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def try_out(task: Task, fitting: Fitting, privacy: Privacy | None) -> bool:
+def try_out(objective: Objective, fitting: Fitting, privacy: Privacy | None) -> bool:
     """Take gradients on a copy of the module. Return whether it, or the loss, draws random numbers."""
-    module, is_random = copy_of(task.module), False
-    for batch in _batches(task, fitting, privacy):
+    module, is_random = copy_of(objective.module), False
+    for batch in _batches(objective, fitting, privacy):
         try:
-            is_random |= _try_batch(task, module, batch, must_be_finite=privacy is None)
+            is_random |= _try_batch(objective, module, batch, must_be_finite=privacy is None)
         except InputError:
             raise
         except Exception as error:
@@ -47,9 +47,9 @@ def try_out(task: Task, fitting: Fitting, privacy: Privacy | None) -> bool:
     return is_random
 
 
-def _batches(task: Task, fitting: Fitting, privacy: Privacy | None) -> Iterator[Batch]:
+def _batches(objective: Objective, fitting: Fitting, privacy: Privacy | None) -> Iterator[Batch]:
     """Batches of each size that training will use."""
-    everyone = np.arange(len(task.examples))
+    everyone = np.arange(len(objective.examples))
     validating, training = np.split(everyone, [int(fitting.validation * len(everyone))])
     parts = np.array_split(training, -(-len(training) // fitting.batch_size))
     parts += [
@@ -58,16 +58,16 @@ def _batches(task: Task, fitting: Fitting, privacy: Privacy | None) -> Iterator[
     if privacy and privacy.unit == "asset":
         parts = parts[:1]  # The per-asset gradients try every asset themselves.
     for part in parts:
-        yield from task.examples.batches(part, lambda ids, _: np.empty(0))
+        yield from objective.examples.batches(part, lambda ids, _: np.empty(0))
 
 
-def _try_batch(task: Task, module: nn.Module, batch: Batch, *, must_be_finite: bool) -> bool:
+def _try_batch(objective: Objective, module: nn.Module, batch: Batch, *, must_be_finite: bool) -> bool:
     weights: list[Tensor] = list(trainable(module).values())
     inputs, targets = (part.to(weights[0].device) for part in (batch.inputs, batch.targets))
     with OwnGenerator(0) as generator:
         outputs = module(inputs)
         with _SameShapes():
-            loss = task.losses(outputs, targets).sum()
+            loss = objective.losses(outputs, targets).sum()
         check_reach(loss, weights)
         draws = generator.draws
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)

@@ -14,6 +14,7 @@ from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.profile import Profile
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
+from securefed.rul.models import model_of
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 
@@ -99,7 +100,7 @@ def load(run_folder: Path | str, client: str | None = None) -> Predictor:
     learnt, is_checked = read(paths[served[0]])
     files = (paths[name].with_name(PROFILE) for name in served)
     profiles = tuple(Profile.from_tensors(read(path)[0]) for path in files if path.is_file())
-    predictor = Predictor(plan, served[0], learnt, profiles)
+    predictor = Predictor(plan, model_of(plan), served[0], learnt, profiles)
     if not is_checked and not _works(predictor):
         raise InputError(f"{paths[served[0]]} is damaged, or is not a model of {folder / PLAN}")
     return predictor

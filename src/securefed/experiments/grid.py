@@ -8,6 +8,7 @@ from typing import Any
 
 from securefed.errors import InputError
 from securefed.learning.settings import Privacy
+from securefed.rul.plan import foreign_settings
 
 MAX_RUNS = 10_000
 FLEET_OPTIONS = (
@@ -60,7 +61,7 @@ def settings_of(lists: Mapping[str, list[Any]], sample: int | None, seeds: int) 
         raise InputError(f"a sweep has at most {MAX_RUNS:,} runs, and this one has {runs:,}: set sample")
     points = [_point(drawn, index) for index in sorted(random.Random(0).sample(range(size), count))]
     grid = itertools.product(itertools.product(*kept.values()), points)
-    return unique(_relevant(dict(zip(kept, values, strict=True)) | point) for values, point in grid)
+    return unique(_relevant(dict(zip(kept, values, strict=True)) | point, lists) for values, point in grid)
 
 
 def baselines_of(setting: Setting, largest_epsilon: float | None, fixed: Setting) -> dict[str, Setting]:
@@ -75,8 +76,9 @@ def baselines_of(setting: Setting, largest_epsilon: float | None, fixed: Setting
         "no privacy": together | {"epsilon": math.inf, "strategy": "fedavg"},
     }
     if largest_epsilon and setting["epsilon"] == largest_epsilon:
+        own = {name: value for name, value in fixed.items() if name in setting}
         private = {name: setting[name] for name in ("epsilon", "assets") if name in setting}
-        baselines["zero noise"] = together | {"strategy": "fedavg"} | fixed | private | {"zero_noise": True}
+        baselines["zero noise"] = together | {"strategy": "fedavg"} | own | private | {"zero_noise": True}
     return baselines
 
 
@@ -92,12 +94,10 @@ def _point(lists: Mapping[str, list[Any]], index: int) -> Setting:
     return point
 
 
-def _relevant(setting: Setting) -> Setting:
-    """Without privacy its options mean nothing, and would only repeat a run."""
-    if setting["epsilon"] != math.inf:
-        return setting
-    return {
-        name: value
-        for name, value in setting.items()
-        if name == "epsilon" or name not in Privacy.model_fields
-    }
+def _relevant(setting: Setting, lists: Mapping[str, list[Any]]) -> Setting:
+    """Leave out what would only repeat a run: options of privacy without it, and those of other models."""
+    idle = set(Privacy.model_fields) - {"epsilon"} if setting["epsilon"] == math.inf else set()
+    if "model" in setting:
+        # One that no model of the sweep takes stays, and is refused.
+        idle |= foreign_settings(setting["model"]) - set.intersection(*map(foreign_settings, lists["model"]))
+    return {name: value for name, value in setting.items() if name not in idle}

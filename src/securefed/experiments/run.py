@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from securefed.dp.events import Gaussian
-from securefed.dp.ledger import Ledger
 from securefed.errors import InputError, RunError
 from securefed.experiments.folder import PLAN, claim, write_result
 from securefed.experiments.origin import Origin
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result, privacy_spent, score, title_of
-from securefed.learning.budget import check_fleet, fresh_ledger, noise_source
+from securefed.learning.client import TaskClient
 from securefed.learning.trainee import Trainee
 from securefed.protocol.learner import Query
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Asset, Federation
-from securefed.rul.models import model_of
+from securefed.rul.models import Model, model_of
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 from securefed.rul.resolve import resolve, warnings_of
 from securefed.rul.splits import censor_at, hold_out, pooled, split_clients
+from securefed.rul.task import FleetTask
 from securefed.transport.inprocess import run_alone, simulate
 
 Source = str | Path | Plan | Federation
@@ -49,6 +49,7 @@ def run(
     """
     loaded = federation_of(federation, data=data, subset=subset, devices=devices, frames=frames)
     experiment = prepare(loaded, **options)
+    experiment.plan.check_model_settings([name for name, value in options.items() if value is not None])
     for warning in warnings_of(experiment.plan):
         warnings.warn(warning, stacklevel=2)
     if out is None:
@@ -82,17 +83,22 @@ class Experiment:
     """A federation with a resolved plan, which has passed every check that comes before training."""
 
     federation: Federation
+    model: Model
     held_out: dict[str, list[Asset]]
 
     @property
     def plan(self) -> Plan:
         return self.federation.plan
 
-    def learners(self) -> dict[str, Trainee]:
-        plan, model, fleets = self.plan, model_of(self.plan), self.federation.fleets
+    def tasks(self) -> dict[str, FleetTask]:
+        """A new task for each client. Under `central` they all share one."""
+        plan, fleets = self.plan, self.federation.fleets
         if plan.training.strategy == "central":
-            return dict.fromkeys(fleets, model.learner(plan, "central", pooled(fleets)))
-        return {name: model.learner(plan, name, fleet.train) for name, fleet in fleets.items()}
+            return dict.fromkeys(fleets, FleetTask(plan, "central", pooled(fleets), self.model))
+        return {name: FleetTask(plan, name, fleet.train, self.model) for name, fleet in fleets.items()}
+
+    def learners(self) -> dict[str, Trainee]:
+        return {name: task.learner for name, task in self.tasks().items()}
 
 
 def prepare(
@@ -126,23 +132,24 @@ def prepare(
             f"the models of {copies:,} clients have {weights:,} weights together, "
             f"and the limit for one process is {MAX_SIMULATED_WEIGHTS:,}: lower hidden, or use fewer clients"
         )
-    for name, fleet in federation.fleets.items():
-        check_fleet(plan.privacy, name, len(fleet.train))
-    return Experiment(replace(federation, plan=plan), held_out)
+    experiment = Experiment(replace(federation, plan=plan), model_of(plan), held_out)
+    experiment.tasks()  # each checks its fleet
+    return experiment
 
 
 def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool = False) -> Result:
     """Train and score. The parties keep their records in `folder`, which must be empty."""
     plan, fleets = experiment.plan, experiment.federation.fleets
     started = time.process_time()
-    learners = experiment.learners()
+    tasks = experiment.tasks()
+    learners = {name: task.learner for name, task in tasks.items()}
     if folder:
         claim(folder, PLAN)
     with progress_bar(title_of(plan), progress) as report:
-        charges, cost = _train(plan, learners, folder, report)
+        charges, cost = _train(plan, tasks, folder, report)
     cost["cpu_seconds"] = round(time.process_time() - started, 3)
     predictors = {
-        name: Predictor.trained(plan, name, learner.export(), fleets[name].train)
+        name: Predictor.trained(plan, experiment.model, name, learner.export(), fleets[name].train)
         for name, learner in learners.items()
     }
     predictions, metrics = score(plan, predictors, {name: fleet.test for name, fleet in fleets.items()})
@@ -164,31 +171,29 @@ def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool
 
 
 def _train(
-    plan: Plan, learners: dict[str, Trainee], folder: Path | None, report: Callable[[float], None]
+    plan: Plan, tasks: dict[str, FleetTask], folder: Path | None, report: Callable[[float], None]
 ) -> tuple[list[Sequence[Gaussian]], dict[str, float]]:
     """Run the learners to their end. Gives each one's privacy charges, and the traffic."""
 
     def on_round(_: int, __: Query) -> None:
-        report(sum(learner.progress() for learner in learners.values()) / len(learners))
-
-    def ledger(_: str) -> Ledger:
-        assert plan.privacy
-        return fresh_ledger(plan.privacy, plan.training, plan.aggregation)
+        report(sum(task.learner.progress() for task in tasks.values()) / len(tasks))
 
     if plan.training.federated:
         summary = simulate(
             plan.aggregation,
-            learners,
+            tasks,
+            open_client=TaskClient.simulated,
             plan=plan.public_bytes(),
             folder=folder,
-            noise=lambda name: noise_source(plan.privacy, name),
-            ledger=ledger if plan.privacy and plan.privacy.guaranteed else None,
             on_round=on_round,
         )
         traffic = {"rounds": summary.rounds, "uploaded": summary.uploaded, "downloaded": summary.downloaded}
         return list(summary.charges.values()), {**traffic}
+    budget = plan.budget
     # Under `central` all clients share one learner, which the first call finishes.
     return [
-        run_alone(learner, noise=noise_source(plan.privacy, name), on_round=on_round).charges["alone"]
-        for name, learner in learners.items()
+        run_alone(task.learner, noise=budget.noise(name) if budget else None, on_round=on_round).charges[
+            "alone"
+        ]
+        for name, task in tasks.items()
     ], {}

@@ -152,6 +152,7 @@ class _Planner:
         if holdout is None and (self._ranked or not any(fleet.test for fleet in federation.fleets.values())):
             holdout = HOLDOUT
         experiment = prepare(federation, seed=seed, holdout=holdout, **options)
+        experiment.plan.check_model_settings(options)
         key = hashlib.sha256(f"{fingerprint} {holdout} ".encode() + experiment.plan.public_bytes())
         return Job(baseline, setting, experiment, key.hexdigest()[:24])
 

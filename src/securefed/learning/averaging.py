@@ -1,16 +1,18 @@
 """FedAvg and FedPer with local epochs: without differential privacy, or with a whole client as its unit."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from securefed.dp.events import Gaussian
 from securefed.dp.modules import evaluating
 from securefed.errors import RunError
+from securefed.learning.budget import Budget
 from securefed.learning.examples import Batch, Draw, Indices
-from securefed.learning.network import MAX_MOVE, NetworkLearner, Task
+from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import AdamW
-from securefed.learning.settings import Fitting, Privacy
+from securefed.learning.settings import Fitting
 from securefed.protocol.learner import Query, Segment, Vector
 
 COUNT = Segment(1, 2.0**27, 1.0)
@@ -18,20 +20,20 @@ LOSS = Segment(1, 2.0**70, 2.0**-40)
 
 
 class LocalEpochs(NetworkLearner):
-    def __init__(self, task: Task, fitting: Fitting) -> None:
-        super().__init__(task, fitting)
+    def __init__(self, objective: Objective, fitting: Fitting) -> None:
+        super().__init__(objective, fitting)
         self._optimiser = AdamW(self.weights, fitting.weight_decay, fitting.momentum)
-        shuffled = self.generator().permutation(len(task.examples))
+        shuffled = self.generator().permutation(len(objective.examples))
         self._validating, self._training = np.split(shuffled, [int(fitting.validation * len(shuffled))])
 
     def _loss_sum(self, batch: Batch) -> Tensor:
         inputs, targets = self.on_device(batch)
-        return self.task.losses(self.task.module(inputs), targets).sum()
+        return self.objective.losses(self.objective.module(inputs), targets).sum()
 
     def _step(self, weights: Tensor, assets: Indices, draw: Draw) -> float:
         self.load(weights)
         gradient, total = torch.zeros_like(weights), 0.0
-        for batch in self.task.examples.batches(assets, draw):
+        for batch in self.objective.examples.batches(assets, draw):
             loss = self._loss_sum(batch)
             gradient += torch.cat(
                 [part.ravel() for part in torch.autograd.grad(loss, self.parameters, materialize_grads=True)]
@@ -70,8 +72,8 @@ class WeightedAveraging(LocalEpochs):
     weight. Each later sum also carries the validation loss of the model that the round began with.
     """
 
-    def __init__(self, task: Task, fitting: Fitting) -> None:
-        super().__init__(task, fitting)
+    def __init__(self, objective: Objective, fitting: Fitting) -> None:
+        super().__init__(objective, fitting)
         self._assets = torch.zeros((), dtype=torch.float64)
         self._judged = self.weights.clone()  # the model whose validation loss the next sum holds
         self._done = torch.tensor(False)
@@ -110,10 +112,10 @@ class WeightedAveraging(LocalEpochs):
 
     def _validation_loss(self) -> float:
         self.load(self.weights)
-        batches = self.task.examples.batches(
+        batches = self.objective.examples.batches(
             self._validating, lambda ids, count: np.full((len(ids), count), 0.5)
         )
-        with torch.no_grad(), evaluating(self.task.module), self.seeded(self.round):
+        with torch.no_grad(), evaluating(self.objective.module), self.seeded(self.round):
             return float(sum(self._loss_sum(batch).item() for batch in batches))
 
     def _keep_if_best(self, assets: float, loss: float) -> None:
@@ -129,13 +131,11 @@ class WeightedAveraging(LocalEpochs):
 class ClientPrivateAveraging(LocalEpochs):
     """DP-FedAvg (McMahan et al., 2018): each client's whole move is clipped, and all weigh the same."""
 
-    def __init__(
-        self, task: Task, fitting: Fitting, privacy: Privacy, charge: Gaussian, clients: int
-    ) -> None:
-        super().__init__(task, fitting)
-        self._clip, self._clients = privacy.clip, clients
-        segment = Segment(self.shared_size, privacy.clip)
-        self._query = Query("update", (segment,), charge, privacy.clip, privacy.trust == "distributed")
+    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget) -> None:
+        super().__init__(objective, fitting)
+        self._clip, self._clients = budget.privacy.clip, budget.senders
+        query = budget.query("update", self.shared_size, budget.round_charge(fitting.rounds), self._clip)
+        self._query = replace(query, segments=(Segment(self.shared_size, self._clip),))
 
     def describe(self) -> Query | None:
         return self._query if self.round < self.fitting.rounds else None

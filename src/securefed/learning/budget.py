@@ -1,88 +1,101 @@
-"""From a plan's privacy settings to the charge of one round and a client's sources of randomness."""
+"""A run's privacy budget: the charge and the noise of each of its stages, and its terms for the ledger."""
 
+import decimal
 import hashlib
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
-from securefed.dp.accounting import calibrate, whole_budget
+from securefed.dp.accounting import calibrate, epsilon, whole_budget
 from securefed.dp.events import Gaussian
-from securefed.dp.ledger import WITHOUT_DP, Ledger, Policy, Terms
+from securefed.dp.ledger import Terms
 from securefed.dp.noise import Noise
 from securefed.dp.sampling import AssetRandomness
-from securefed.errors import InputError
-from securefed.learning.settings import Fitting, Privacy
-from securefed.protocol.rules import Rules
+from securefed.learning.settings import Privacy
+from securefed.protocol.learner import Query, Segment
 
 
-def check_settings(fitting: Fitting, privacy: Privacy | None) -> None:
-    """Refuse settings that contradict each other."""
-    if fitting.validation and fitting.average:
-        raise InputError("a run keeps either its best round or an average: set validation or average to 0")
-    if privacy is None:
-        return
-    if fitting.validation:
-        raise InputError(
-            "choosing the best round would spend privacy that is not charged: set validation to 0"
-        )
-    if privacy.unit == "client":
-        if privacy.sampling_rate < 1 or privacy.local_steps > 1:
-            raise InputError('sampling_rate and local_steps apply to unit = "asset" only')
-    elif privacy.assets is None:
-        raise InputError(
-            "privacy.assets is missing: give a rough, public total of all clients' assets, "
-            "in the plan or as the option assets"
-        )
-    elif privacy.local_steps > 1 and privacy.trust == "distributed":
-        raise InputError(
-            'local_steps above 1 needs trust = "local": shares of the noise only add up in a sum'
-        )
+@dataclass(frozen=True)
+class Budget:
+    """What a stage of a run may spend, from public values alone.
 
+    Args:
+        privacy: the run's settings.
+        epsilon: what is left of theirs for this stage and the later ones.
+        senders: the clients in one sum.
+        shares: how many of their shares of the noise must add up to all of it.
+        cohorts: the groups of clients that take the sums in turn.
+    """
 
-def check_fleet(privacy: Privacy | None, client: str, assets: int) -> None:
-    """The last check that may depend on a client's data. It comes before the client joins."""
-    if not assets:
-        raise InputError(f"client {client!r} has no assets to train on")
-    if privacy and privacy.unit == "asset" and privacy.assets is not None and assets > privacy.assets:
-        raise InputError(
-            f"client {client!r} has {assets} assets, more than privacy.assets = {privacy.assets}"
-        )
+    privacy: Privacy
+    epsilon: float
+    senders: int = 1
+    shares: int = 1
+    cohorts: int = 1
 
+    @property
+    def units(self) -> int:
+        """The public number of protected units in a sum."""
+        return self.senders if self.privacy.unit == "client" else self.privacy.assets or 1
 
-def round_charge(privacy: Privacy, rounds: int, cohorts: int) -> Gaussian:
-    """What each upload may cost for the run to spend epsilon. A client uploads in its cohort's turns only."""
-    steps = math.ceil(rounds / cohorts) * privacy.local_steps
-    multiplier = calibrate(privacy.epsilon, privacy.delta, steps=steps, sampling_rate=privacy.sampling_rate)
-    return Gaussian(0.0 if privacy.zero_noise else multiplier, privacy.sampling_rate, privacy.local_steps)
+    @property
+    def noise_factor(self) -> float:
+        """How much wider a total's noise is than charged, since some shares cannot be counted on."""
+        return math.sqrt(self.senders / self.shares)
 
+    @property
+    def whole(self) -> Gaussian:
+        """The one full-batch release that would spend it all."""
+        return whole_budget(self.epsilon, self.privacy.delta)
 
-def ledger_terms(privacy: Privacy | None, fitting: Fitting, rules: Rules) -> Terms:
-    """What a site's ledger is asked to admit. Full-batch learners may split their budget as they like."""
-    if privacy is None:
-        return WITHOUT_DP
-    event = whole_budget(privacy.epsilon, privacy.delta)
-    if privacy.sampling_rate < 1:
-        charge = round_charge(privacy, fitting.rounds, rules.cohorts)
-        event = replace(charge, steps=charge.steps * math.ceil(fitting.rounds / rules.cohorts))
-    return Terms((event,), privacy.delta, privacy.unit, privacy.guaranteed)
+    def round_charge(self, rounds: int) -> Gaussian:
+        """The charge of each upload, if `rounds` of training spend it all."""
+        privacy, steps = self.privacy, self._turns(rounds) * self.privacy.local_steps
+        multiplier = calibrate(self.epsilon, privacy.delta, steps=steps, sampling_rate=privacy.sampling_rate)
+        return Gaussian(0.0 if privacy.zero_noise else multiplier, privacy.sampling_rate, privacy.local_steps)
 
+    def share_charge(self, share: float, sums: int = 1) -> Gaussian:
+        """The charge of each of `sums` full-batch sums, which together spend this `share` of it."""
+        return Gaussian(0.0 if self.privacy.zero_noise else self._multiplier(share, self._turns(sums)))
 
-def fresh_ledger(privacy: Privacy, fitting: Fitting, rules: Rules) -> Ledger:
-    """For a simulated client: a ledger in memory, which holds the run to its own epsilon."""
-    ledger = Ledger(None, Policy(privacy.epsilon, privacy.delta, privacy.unit))
-    ledger.admit(ledger_terms(privacy, fitting, rules))
-    return ledger
+    def after(self, share: float) -> Self:
+        """What is left for full-batch sums once this `share` is spent."""
+        left = epsilon([Gaussian(self._multiplier(1 - share, 1))], self.privacy.delta)
+        # Rounded down to a few digits, on which clients with different hardware agree.
+        rounded = decimal.Context(4, decimal.ROUND_FLOOR).create_decimal(left * (1 - 1e-6))
+        return replace(self, epsilon=float(rounded))
 
+    def query(self, label: str, length: int, charge: Gaussian, clip: float) -> Query:
+        """A noisy sum of one vector for each unit, of this `length` and of L2 norm at most `clip`."""
+        units = self.units if self.privacy.unit == "asset" else 1
+        # Twice the most that a client's units can sum to leaves room for float error.
+        segment = Segment(length, 2 * units * clip)
+        return Query(label, (segment,), charge, clip, self.privacy.trust == "distributed")
 
-def _experiment_key(privacy: Privacy | None, client: str, purpose: str) -> bytes | None:
-    if privacy is None or privacy.noise_seed is None:
-        return None
-    return hashlib.sha256(repr((privacy.noise_seed, client, purpose)).encode()).digest()
+    def terms(self, rounds: int) -> Terms:
+        """What a site's ledger is asked to admit. Full-batch learners may split their budget as they like."""
+        privacy, event = self.privacy, self.whole
+        if privacy.sampling_rate < 1:
+            event = replace(self.round_charge(rounds), steps=privacy.local_steps * self._turns(rounds))
+        return Terms((event,), privacy.delta, privacy.unit, privacy.guaranteed)
 
+    def noise(self, client: str, purpose: str = "upload") -> Noise:
+        """A source of noise for the named `client`: a secret one, unless an experiment has a `noise_seed`."""
+        key = self._experiment_key(client, purpose)
+        return Noise(None if key is None else int.from_bytes(key))
 
-def noise_source(privacy: Privacy | None, client: str, purpose: str = "upload") -> Noise:
-    key = _experiment_key(privacy, client, purpose)
-    return Noise(None if key is None else int.from_bytes(key))
+    def asset_randomness(self, client: str) -> AssetRandomness:
+        return AssetRandomness(self._experiment_key(client, "assets"))
 
+    def _turns(self, sums: int) -> int:
+        """A client uploads in its cohort's turns only."""
+        return math.ceil(sums / self.cohorts)
 
-def asset_randomness(privacy: Privacy, client: str) -> AssetRandomness:
-    return AssetRandomness(_experiment_key(privacy, client, "assets"))
+    def _multiplier(self, share: float, releases: int) -> float:
+        """Full-batch releases compose by adding up 1 / multiplier^2, so shares may add up to 1."""
+        return calibrate(self.epsilon, self.privacy.delta, steps=1) * math.sqrt(releases / share)
+
+    def _experiment_key(self, client: str, purpose: str) -> bytes | None:
+        if self.privacy.noise_seed is None:
+            return None
+        return hashlib.sha256(repr((self.privacy.noise_seed, client, purpose)).encode()).digest()

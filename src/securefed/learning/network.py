@@ -24,7 +24,7 @@ MAX_MOVE = 64.0  # of one weight in one round
 
 
 @dataclass(frozen=True)
-class Task:
+class Objective:
     """One client's module and data. The module is in training mode, at the shared starting weights."""
 
     client: str
@@ -40,14 +40,14 @@ class Task:
 class NetworkLearner(ABC):
     """Between rounds `weights` holds the shared model and this client's personal layers."""
 
-    def __init__(self, task: Task, fitting: Fitting) -> None:
-        self.task, self.fitting = task, fitting
-        named = trainable(task.module, task.order)
+    def __init__(self, objective: Objective, fitting: Fitting) -> None:
+        self.objective, self.fitting = objective, fitting
+        named = trainable(objective.module, objective.order)
         self.parameters = list(named.values())
-        is_personal = _personal_entries(named, task.personal)
+        is_personal = _personal_entries(named, objective.personal)
         self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
         # A slice spares the copy that an index costs, in the usual case of nothing personal.
-        self.shared: Tensor | slice = (~is_personal).nonzero()[:, 0] if task.personal else slice(None)
+        self.shared: Tensor | slice = (~is_personal).nonzero()[:, 0] if objective.personal else slice(None)
         self.personal = is_personal.nonzero()[:, 0]
         self.shared_size = len(self.weights) - len(self.personal)
         self.kept = self.weights.clone()  # the model to end with
@@ -75,21 +75,23 @@ class NetworkLearner(ABC):
 
     def generator(self, *purpose: int) -> np.random.Generator:
         """Repeatable randomness, for choices that no privacy guarantee rests on."""
-        return np.random.default_rng([self.fitting.seed, zlib.crc32(self.task.client.encode()), *purpose])
+        return np.random.default_rng(
+            [self.fitting.seed, zlib.crc32(self.objective.client.encode()), *purpose]
+        )
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
         """For passes through the module. Our own generator slows each operation, so not all get one."""
-        return OwnGenerator(seed) if self.task.is_random else nullcontext()
+        return OwnGenerator(seed) if self.objective.is_random else nullcontext()
 
     def load(self, weights: Tensor, into: nn.Module | None = None) -> None:
-        """Write flat weights into the task's module, or into a copy of it."""
-        parameters = self.parameters if into is None else list(trainable(into, self.task.order).values())
+        """Write flat weights into the objective's module, or into a copy of it."""
+        parameters = self.parameters if into is None else list(trainable(into, self.objective.order).values())
         pieces = weights.split([parameter.numel() for parameter in parameters])
         with torch.no_grad():
             for parameter, piece in zip(parameters, pieces, strict=True):
                 parameter.copy_(piece.view_as(parameter))
-        if into is None and not self.task.separable:
-            follow_weights(self.task.module)
+        if into is None and not self.objective.separable:
+            follow_weights(self.objective.module)
 
     def on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return batch.inputs.to(self.weights.device), batch.targets.to(self.weights.device)
@@ -103,7 +105,7 @@ class NetworkLearner(ABC):
     def state(self) -> dict[str, Tensor]:
         """Every tensor that changes. Restoring writes into them, so none is ever replaced."""
         own = {"weights": self.weights, "kept": self.kept, "round": self._round, "losses": self.losses}
-        return own | {f"buffer.{name}": buffer for name, buffer in self.task.module.named_buffers()}
+        return own | {f"buffer.{name}": buffer for name, buffer in self.objective.module.named_buffers()}
 
     def save(self) -> bytes:
         return safetensors.torch.save(self.state())
@@ -118,7 +120,9 @@ class NetworkLearner(ABC):
 
     def export(self) -> Tensors:
         self.load(self.kept)
-        return {name: value.cpu().numpy().copy() for name, value in self.task.module.state_dict().items()}
+        return {
+            name: value.cpu().numpy().copy() for name, value in self.objective.module.state_dict().items()
+        }
 
     def curves(self) -> dict[str, list[float]]:
         curves = zip(("training", "validation"), self.losses, strict=True)

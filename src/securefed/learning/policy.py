@@ -2,21 +2,18 @@
 
 import json
 from collections.abc import Collection
-from typing import Literal, get_args
+from typing import get_args
 
-from securefed.dp.ledger import Ledger, Policy, Terms
+from securefed.dp.ledger import WITHOUT_DP, Allowance, Ledger, Policy, Terms
 from securefed.errors import InputError
-from securefed.learning.budget import ledger_terms
-from securefed.learning.setup import Setup
-
-Allowance = Literal["no-dp", "no-ledger", "plain", "exposure", "no-colluders"]
+from securefed.learning.configuration import Configuration
 
 IN_PYTHON = "pass allow={words}"
 IN_SITE_FILE = "set policy.allow = {words} in the site file"
 
 
 def check_policy(
-    setup: Setup, allow: Collection[str], ledger: Ledger | None, *, remedy: str = IN_PYTHON
+    configuration: Configuration, allow: Collection[str], ledger: Ledger | None, *, remedy: str = IN_PYTHON
 ) -> Terms:
     """Refuse a run that takes a risk which `allow` does not name, and give its terms for the `ledger`.
 
@@ -25,7 +22,10 @@ def check_policy(
     _check_words(allow)
     if ledger is not None and not isinstance(ledger, Ledger):
         raise InputError("ledger must be a securefed.Ledger, such as Ledger(path, Policy(cap=8))")
-    rules, private = setup.aggregation, setup.privacy is not None
+    if ledger:
+        _check_words(ledger.policy.allow)
+        allow = [*ledger.policy.allow, *allow]
+    rules, private = configuration.aggregation, configuration.privacy is not None
     least = ledger.policy.colluders if ledger else Policy.colluders
     too_few = rules.scheme != "plain" and rules.colluders < least
     if too_few and least > 1:
@@ -50,7 +50,7 @@ def check_policy(
         raise InputError(
             f"this run {', and '.join(risks[word] for word in refused)}: to accept that, {advice}"
         )
-    return ledger_terms(setup.privacy, setup.training, rules)
+    return budget.terms(configuration.training.rounds) if (budget := configuration.budget) else WITHOUT_DP
 
 
 def _check_words(allow: Collection[str]) -> None:

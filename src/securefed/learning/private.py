@@ -5,41 +5,40 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from securefed.dp.events import Gaussian
 from securefed.dp.gradients import ClippedGradients
+from securefed.dp.noise import Noise
 from securefed.errors import InputError
-from securefed.learning.budget import asset_randomness, noise_source
-from securefed.learning.network import MAX_MOVE, NetworkLearner, Task
+from securefed.learning.budget import Budget
+from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import AdamW
-from securefed.learning.settings import Fitting, Privacy
+from securefed.learning.settings import Fitting
 from securefed.protocol.learner import Query, Segment, Vector
 
 
 class AssetPrivate(NetworkLearner):
     _query: Query
 
-    def __init__(self, task: Task, fitting: Fitting, privacy: Privacy, charge: Gaussian) -> None:
-        super().__init__(task, fitting)
-        assert privacy.assets is not None
-        self._privacy, self._charge, self._assets = privacy, charge, privacy.assets
+    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget, noise: Noise) -> None:
+        super().__init__(objective, fitting)
+        self._privacy, self._assets = budget.privacy, budget.units
+        self._charge, self._noise = budget.round_charge(fitting.rounds), noise
         self._gradients = ClippedGradients(
-            task.module, task.losses, separable=task.separable, order=task.order
+            objective.module, objective.losses, separable=objective.separable, order=objective.order
         )
-        if not task.separable:
-            everyone = np.arange(len(task.examples))
-            batches = task.examples.private_batches(everyone, lambda ids, n: np.zeros((len(ids), n)))
+        if not objective.separable:
+            everyone = np.arange(len(objective.examples))
+            batches = objective.examples.private_batches(everyone, lambda ids, n: np.zeros((len(ids), n)))
             are_finite = [self._gradients.check(*self.on_device(batch)) for batch in batches]
             if not any(are_finite):
                 raise InputError("no asset has a finite gradient at the starting weights")
-        self.randomness = asset_randomness(privacy, task.client)
-        self._noise = noise_source(privacy, task.client, "learner")
+        self.randomness = budget.asset_randomness(objective.client)
 
     def describe(self) -> Query | None:
         return self._query if self.round < self.fitting.rounds else None
 
     def _clipped_sum(self, weights: Tensor, step: int) -> Tensor:
         """The sum of the sampled assets' gradients, each clipped over shared and personal layers together."""
-        examples = self.task.examples
+        examples = self.objective.examples
         chosen = np.arange(len(examples))
         if self._privacy.sampling_rate < 1:
             lots = self.randomness.uniform(examples.ids, step, "sample", 1)[:, 0]
@@ -71,13 +70,11 @@ class AssetPrivate(NetworkLearner):
 class SharedSteps(AssetPrivate):
     """One step a round, on the sum of all clients' gradients. The protocol adds the noise."""
 
-    def __init__(self, task: Task, fitting: Fitting, privacy: Privacy, charge: Gaussian) -> None:
-        super().__init__(task, fitting, privacy, charge)
+    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget, noise: Noise) -> None:
+        super().__init__(objective, fitting, budget, noise)
         self._shared_optimiser = AdamW(self.weights[self.shared], fitting.weight_decay, fitting.momentum)
         self._personal_optimiser = AdamW(self.weights[self.personal], fitting.weight_decay, fitting.momentum)
-        # Twice the most that the assets can sum to leaves room for float error.
-        segment = Segment(self.shared_size, 2 * self._assets * privacy.clip)
-        self._query = Query("gradient", (segment,), charge, privacy.clip, privacy.trust == "distributed")
+        self._query = budget.query("gradient", self.shared_size, self._charge, budget.privacy.clip)
 
     def contribute(self) -> Vector:
         total = self._clipped_sum(self.weights, self.round)
@@ -104,10 +101,10 @@ class SharedSteps(AssetPrivate):
 class LocalSteps(AssetPrivate):
     """Several steps a round at each client, each with the full noise. Their moves are averaged equally."""
 
-    def __init__(self, task: Task, fitting: Fitting, privacy: Privacy, charge: Gaussian) -> None:
-        super().__init__(task, fitting, privacy, charge)
+    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget, noise: Noise) -> None:
+        super().__init__(objective, fitting, budget, noise)
         self._optimiser = AdamW(self.weights, fitting.weight_decay, fitting.momentum)
-        self._query = Query("update", (Segment(self.shared_size + 1, MAX_MOVE),), charge)
+        self._query = Query("update", (Segment(self.shared_size + 1, MAX_MOVE),), self._charge)
 
     def contribute(self) -> Vector:
         weights = self.weights.clone()

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from securefed.errors import InputError
-from securefed.protocol.signed import Signable
+from securefed.protocol.signed import Signable, option
 
 MAX_FILE_BYTES = 2**20
 
@@ -36,21 +36,23 @@ class Table(Signable):
 
 
 class Fitting(Table):
+    """How any model is trained: the part of the `[training]` table that needs no RUL."""
+
     always_signed: ClassVar[tuple[str, ...]] = (
         *("seed", "rounds", "local_epochs", "batch_size", "learning_rate", "weight_decay", "momentum"),
         *("schedule", "average", "validation"),
     )
 
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    rounds: int = Field(default=100, ge=1, le=100_000)
-    local_epochs: int = Field(default=1, ge=1, le=1000)
-    batch_size: int = Field(default=16, ge=1)  # in assets
-    learning_rate: float = Field(default=0.01, gt=0, le=1)
-    weight_decay: float = Field(default=0.0, ge=0, le=1)
-    momentum: float = Field(default=0.9, ge=0, lt=1)  # Adam's first decay rate
-    schedule: Literal["constant", "cosine"] = "constant"
-    average: float = Field(default=0.0, ge=0, le=1)  # the last share of the rounds, whose models are averaged
-    validation: float = Field(default=0.0, ge=0, lt=1)  # the share of assets that choose the best round
+    seed: int = option(0, "Seeds initial weights, splits and batches, never keys or noise.", ge=0, lt=2**63)
+    rounds: int = option(100, "Rounds of training, or the number of trees.", ge=1, le=100_000)
+    local_epochs: int = option(1, "Passes over a client's assets in a round, without epsilon.", ge=1, le=1000)
+    batch_size: int = option(16, "Assets in a local step.", ge=1)
+    learning_rate: float = option(0.01, "The step size, or the shrinkage of trees.", gt=0, le=1)
+    weight_decay: float = option(0.0, "Shrinks the weights by this times the step size.", ge=0, le=1)
+    momentum: float = option(0.9, "The decay rate of the gradient's running mean.", ge=0, lt=1)
+    schedule: Literal["constant", "cosine"] = option("constant", "How the step size changes over the rounds.")
+    average: float = option(0.0, "The last share of the rounds, whose models are averaged.", ge=0, le=1)
+    validation: float = option(0.0, "The share of the assets whose loss picks the best round.", ge=0, lt=1)
 
 
 class Growing(Fitting):
@@ -58,28 +60,33 @@ class Growing(Fitting):
 
     always_signed: ClassVar[tuple[str, ...]] = (*Fitting.always_signed, "depth", "bins", "feature_share")
 
-    depth: int = Field(default=4, ge=1, le=8)
-    bins: int = Field(default=32, ge=2, le=256)
-    feature_share: float = Field(default=1.0, gt=0, le=1)  # of the features, drawn for each tree
+    depth: int = option(4, "Levels of a boosted tree.", ge=1, le=8)
+    bins: int = option(32, "Bins of a feature, for boosted trees.", ge=2, le=256)
+    feature_share: float = option(1.0, "The share of the features that a tree may use.", gt=0, le=1)
 
 
 class Privacy(Table):
+    """The `[privacy]` table. A run without one has no differential privacy."""
+
     always_signed = (
         *("epsilon", "delta", "unit", "trust", "assets", "clip", "sampling_rate", "local_steps"),
         *("zero_noise", "noise_seed"),
     )
 
-    epsilon: float = Field(ge=0.01, le=1000)
-    delta: float = Field(default=1e-5, ge=1e-12, le=0.1)
-    unit: Literal["asset", "client"] = "asset"
-    trust: Literal["distributed", "local"] = "distributed"
-    assets: int | None = Field(default=None, ge=1, le=10**7)
-    clip: float = Field(default=1.0, ge=1e-6, le=1e6)
-    sampling_rate: float = Field(default=1.0, ge=1e-6, le=1)
-    local_steps: int = Field(default=1, ge=1, le=10_000)
-    # For experiments only: either one voids the guarantee.
-    zero_noise: bool = False
-    noise_seed: int | None = Field(default=None, ge=0)
+    epsilon: float = option(
+        ..., "Turns differential privacy on. Less is more private; inf is off.", ge=0.01, le=1000
+    )
+    delta: float = option(1e-5, "The chance that epsilon fails to hold.", ge=1e-12, le=0.1)
+    unit: Literal["asset", "client"] = option("asset", "What epsilon protects.")
+    trust: Literal["distributed", "local"] = option(
+        "distributed", "Clients share the noise, or each adds all."
+    )
+    assets: int | None = option(None, "A rough, public total of all clients' assets.", ge=1, le=10**7)
+    clip: float = option(1.0, "The largest L2 norm of one unit's gradient.", ge=1e-6, le=1e6)
+    sampling_rate: float = option(1.0, "Each asset's chance of being in a step.", ge=1e-6, le=1)
+    local_steps: int = option(1, "Noisy steps a round, under local trust.", ge=1, le=10_000)
+    zero_noise: bool = option(False, "Leaves the noise out, which voids the guarantee.")
+    noise_seed: int | None = option(None, "Makes the noise repeatable, which voids the guarantee.", ge=0)
 
     @property
     def guaranteed(self) -> bool:

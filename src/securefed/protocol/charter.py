@@ -55,6 +55,15 @@ class Charter:
                 raise InputError(f"{self.names[place]!r} and {self.names[twin]!r} have the same identity")
 
     @property
+    def roster(self) -> dict[str, PublicIdentity]:
+        return dict(zip(self.names, self.identities, strict=True))
+
+    @property
+    def fingerprint(self) -> str:
+        """A short form of the digest, for people to compare. It covers every setting and every key."""
+        return self.digest[:16].hex(" ", 2)
+
+    @property
     def everyone(self) -> range:
         return range(len(self.names))
 

@@ -156,5 +156,5 @@ class Replica:
         if query is None:
             return None
         rules.check(len(charter.names), private=query.charge is not None)
-        honest = 1 if rules.scheme == "plain" else charter.quorum(round) - rules.colluders
-        return self._plan(query, len(charter.cohort(round)), honest)
+        senders = len(charter.cohort(round))
+        return self._plan(query, senders, rules.honest(senders))

@@ -2,10 +2,8 @@
 
 from typing import Literal
 
-from pydantic import Field
-
 from securefed.errors import InputError
-from securefed.protocol.signed import Signable
+from securefed.protocol.signed import Signable, option
 
 Scheme = Literal["mask", "ckks", "plain"]
 
@@ -13,12 +11,16 @@ Scheme = Literal["mask", "ckks", "plain"]
 class Rules(Signable):
     always_signed = ("scheme", "dropouts", "colluders", "cohorts", "accept_exposure", "transcript")
 
-    scheme: Scheme = "mask"
-    dropouts: int = Field(default=0, ge=0)
-    colluders: int = Field(default=1, ge=0)
-    cohorts: int = Field(default=1, ge=1)
-    accept_exposure: bool = False
-    transcript: Literal["sample", "all"] = "sample"
+    scheme: Scheme = option("mask", "How updates are hidden. plain hides nothing.")
+    dropouts: int = option(0, "Clients that may vanish in a round.", ge=0)
+    colluders: int = option(1, "Clients that may side with the coordinator.", ge=0)
+    cohorts: int = option(1, "Fixed groups of clients that take the rounds in turn.", ge=1)
+    accept_exposure: bool = option(False, "Allows dropouts or cohorts without epsilon.")
+    transcript: Literal["sample", "all"] = option("sample", "Which payloads the transcript keeps whole.")
+
+    def honest(self, senders: int) -> int:
+        """How many of the `senders` in a sum can be counted on for a secret share of the noise."""
+        return 1 if self.scheme == "plain" else senders - self.dropouts - self.colluders
 
     def check(self, clients: int, *, private: bool) -> None:
         """Refuse rules that cannot keep their promise for this many clients."""

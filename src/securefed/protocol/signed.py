@@ -2,7 +2,19 @@
 
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, SerializationInfo, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
+
+
+def option(default: Any, meaning: str, **limits: Any) -> Any:
+    """A setting that is also a keyword in Python and an option of the command, whose help shows `meaning`."""
+    return Field(default, description=meaning, **limits)
 
 
 class Signable(BaseModel):

@@ -2,30 +2,25 @@
 
 import math
 
-from securefed.dp.accounting import whole_budget
 from securefed.rul.plan import Plan
 
 MOST_NOISE = 0.02  # beyond this `relative_noise`, the default model loses accuracy fast
 
 
+def relative_noise(plan: Plan) -> float:
+    """The deviation of the noise in the mean of all that a run releases, in clip norms."""
+    budget = plan.budget
+    assert budget
+    # A client alone adds the full noise to its own share of the assets.
+    copies: float = len(plan.clients) ** 2 if plan.training.strategy == "local" else 1
+    if plan.training.federated:
+        copies = len(plan.clients) / budget.shares
+    return budget.whole.noise_multiplier * math.sqrt(copies) / _units(plan)
+
+
 def _units(plan: Plan) -> int:
     assert plan.privacy
     return len(plan.clients) if plan.privacy.unit == "client" else plan.privacy.assets or 1
-
-
-def relative_noise(plan: Plan) -> float:
-    """The deviation of the noise in the mean of all that a run releases, in clip norms."""
-    assert plan.privacy
-    rules, clients = plan.aggregation, len(plan.clients)
-    if not plan.training.federated:
-        # A client alone adds the full noise to its own share of the assets.
-        copies = float(clients**2 if plan.training.strategy == "local" else 1)
-    elif plan.privacy.trust == "local":
-        copies = clients
-    else:
-        copies = clients / (clients // rules.cohorts - rules.dropouts - rules.colluders)
-    deviation = whole_budget(plan.privacy.epsilon, plan.privacy.delta).noise_multiplier
-    return deviation * math.sqrt(copies) / _units(plan)
 
 
 def too_small(plan: Plan) -> str | None:

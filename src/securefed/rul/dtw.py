@@ -23,7 +23,7 @@ def dtw_split(plan: Plan, fleet: Fleet, clients: int, random: np.random.Generato
         return [fleet]
     if (assets := len(fleet.train) + len(fleet.test)) > MAX_ASSETS:
         raise InputError(f"the dtw split takes at most {MAX_ASSETS:,} assets a fleet, not {assets:,}")
-    statistics = thesis_statistics(plan.with_options(epsilon=np.inf), fleet.train)
+    statistics = thesis_statistics(plan, fleet.train, None)
     while statistics.describe():
         statistics.absorb(statistics.contribute())
     longest = max(asset.age[-1] for asset in fleet.train + fleet.test)

@@ -1,16 +1,30 @@
 """The plan: the public description of a run, which all parties share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self
 
 import tomli_w
 from pydantic import Field, ValidationInfo, field_validator
 
+from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
-from securefed.learning.settings import Growing, Table
-from securefed.learning.setup import Setup
+from securefed.learning.configuration import Configuration
+from securefed.learning.settings import Fitting, Growing, Table
+from securefed.protocol.charter import MAX_CLIENTS, Charter
+from securefed.protocol.signed import option
 
-MAX_CLIENTS = 1000
+_OPTIMISER = set(Fitting.model_fields) - {"seed", "rounds"}
+# Beside those that all models have
+SETTINGS_OF_MODEL = {
+    "trend": {*_OPTIMISER, "hidden", "rows"},
+    "mlp": {*_OPTIMISER, "hidden", "rows"},
+    "lstm": {*_OPTIMISER, "hidden"},
+    "convgru": {*_OPTIMISER, "hidden"},
+    "gbdt": {"learning_rate", "depth", "bins", "feature_share", "rows"},
+    "forest": {"feature_share", "rows"},
+    "cox": {"rows"},
+    "km": set(),
+}
 
 
 class Data(Table):
@@ -64,21 +78,47 @@ class Training(Growing):
         *("model", "strategy", "target", "label_cap", "features", "rows", "hidden"),
     )
 
-    model: str = "trend"
-    strategy: Literal["fedavg", "fedper", "local", "central"] = "fedavg"
-    target: Literal["rul", "fraction"] = "rul"
-    label_cap: float | None = Field(default=None, gt=0)  # in place of the horizon, for labels and predictions
-    features: str = "trend"
-    rows: int = Field(default=48, ge=1, le=4096)  # drawn from each asset for a step, by row-wise models
-    hidden: int = Field(default=32, ge=1, le=4096)
+    model: str = option("trend", "trend, lstm, convgru, mlp, gbdt, or a baseline: km, cox, forest.")
+    strategy: Literal["fedavg", "fedper", "local", "central"] = option(
+        "fedavg",
+        "One shared model, personal last layers, or a baseline: each client alone, or all data pooled.",
+    )
+    target: Literal["rul", "fraction"] = option("rul", "The remaining life, or its share of the whole life.")
+    label_cap: float | None = option(None, "The largest RUL to learn and predict, if not the horizon.", gt=0)
+    features: str = option("trend", "trend, own, fleet or thesis.")
+    rows: int = option(48, "Rows drawn from each asset, by models that take one at a time.", ge=1, le=4096)
+    hidden: int = option(32, "The width of a network.", ge=1, le=4096)
+
+    @property
+    def is_network(self) -> bool:
+        return "weight_decay" not in foreign_settings(self.model)
 
     @property
     def federated(self) -> bool:
         return self.strategy in ("fedavg", "fedper")
 
 
-class Plan(Setup):
-    always_signed = (*Setup.always_signed, "format", "name", "split", "censor", "start", "coordinator")
+def foreign_settings(model: str) -> set[str]:
+    """The settings that belong to other models, and would have no effect on this one."""
+    return (
+        set().union(*SETTINGS_OF_MODEL.values()) - SETTINGS_OF_MODEL[model]
+        if model in SETTINGS_OF_MODEL
+        else set()
+    )
+
+
+class Plan(Configuration):
+    """The configuration of a RUL run, as its TOML file has it. Make one with `read` or `parse`."""
+
+    always_signed = (
+        *Configuration.always_signed,
+        "format",
+        "name",
+        "split",
+        "censor",
+        "start",
+        "coordinator",
+    )
 
     format: Literal[1] = 1
     name: str = "federation"
@@ -102,9 +142,32 @@ class Plan(Setup):
             return plan.with_options(assets=plan.assets)
         return plan
 
+    @property
+    def senders(self) -> int:
+        return len(self.clients) // self.aggregation.cohorts if self.training.federated else 1
+
+    def charter(self) -> Charter:
+        """What the parties of a deployment sign. Every client needs its key."""
+        roster = {member.name: PublicIdentity.from_text(member.key or "") for member in self.clients}
+        return Charter(self.aggregation, roster, self.public_bytes())
+
+    def check_model_settings(self, given: Collection[str] = ()) -> None:
+        """Refuse a setting of another model that is among the `given` options, or has left its default."""
+        training = self.training
+        for name in sorted(foreign_settings(training.model)):
+            if name in given or getattr(training, name) != Training.model_fields[name].default:
+                owners = [model for model, settings in SETTINGS_OF_MODEL.items() if name in settings]
+                raise InputError(
+                    f"{name} has no effect on {training.model}: it belongs to {', '.join(owners)}"
+                )
+
     def to_toml(self) -> str:
+        """The plan's file, with every setting that its model uses."""
         tables = self.model_dump(mode="json", exclude_none=True)
-        settings = {name: tables.pop(name) for name in Setup.model_fields if name in tables}
+        for name in foreign_settings(self.training.model):
+            if tables["training"].get(name) == Training.model_fields[name].default:
+                tables["training"].pop(name, None)
+        settings = {name: tables.pop(name) for name in Configuration.model_fields if name in tables}
         return tomli_w.dumps(tables | settings)
 
     def public_bytes(self) -> bytes:

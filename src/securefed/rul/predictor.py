@@ -1,6 +1,7 @@
 """One client's trained model."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,7 +16,7 @@ from securefed.rul.checks.profile import Profile
 from securefed.rul.data.assets import read_assets
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
-from securefed.rul.models import model_of
+from securefed.rul.models import Model
 from securefed.rul.plan import Plan
 from securefed.rul.targets import to_rul
 
@@ -27,14 +28,15 @@ class Predictor:
     """`learnt` holds the model, and `profiles` describes the training records of the sites that it serves."""
 
     plan: Plan
+    model: Model
     client: str
     learnt: Tensors
     profiles: tuple[Profile, ...] = ()
 
     @classmethod
-    def trained(cls, plan: Plan, client: str, learnt: Tensors, assets: list[Asset]) -> Self:
+    def trained(cls, plan: Plan, model: Model, client: str, learnt: Tensors, assets: Sequence[Asset]) -> Self:
         """The model of a client whose own training assets are `assets`."""
-        return cls(plan, client, learnt, (Profile.of(assets, plan.data),))
+        return cls(plan, model, client, learnt, (Profile.of(list(assets), plan.data),))
 
     def predict(
         self,
@@ -83,7 +85,7 @@ class Predictor:
 
     def table(self, assets: list[Asset]) -> pd.DataFrame:
         """A prediction for every row of these assets, beside the model's raw output and the truth."""
-        output = np.concatenate(model_of(self.plan).outputs(self.plan, self.learnt, assets))
+        output = np.concatenate(self.model.outputs(self.plan, self.learnt, assets))
         age = np.concatenate([asset.age for asset in assets])
         names = np.array([asset.name for asset in assets], dtype=object)
         # A running asset's RUL is only a lower bound, so it is not scored.

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.dp.events import Gaussian
-from securefed.dp.ledger import Ledger
 from securefed.dp.noise import Noise
 from securefed.errors import RunError
 from securefed.files import client_folder
@@ -54,6 +53,7 @@ class _SharedIdentity(PublicIdentity):
 class Simulation:
     """A coordinator and its clients, with fresh identities, to be driven one exchange at a time.
 
+    `learners` has what `open_client` takes for each client: by default, a learner.
     `on_round` is called once for each round, after the exchange in which clients first absorb its total.
     Without `share_checks`, the parties share no work: each takes the time it would on its own machine.
     """
@@ -61,12 +61,12 @@ class Simulation:
     def __init__(
         self,
         rules: Rules,
-        learners: Mapping[str, Learner],
+        learners: Mapping[str, Any],
         *,
+        open_client: Callable[..., Client] = Client,
         plan: bytes = b"{}",
         folder: Path | None = None,
         noise: Callable[[str], Noise] | None = None,
-        ledger: Callable[[str], Ledger] | None = None,
         on_round: OnRound | None = None,
         tap: Tap | None = None,
         identities: Mapping[str, Identity] | None = None,
@@ -87,15 +87,14 @@ class Simulation:
         with ExitStack() as parties:
             self.clients = {
                 name: parties.enter_context(
-                    Client(
+                    open_client(
                         self.charter if share_checks else new_charter(),
                         self.identities[name],
                         learner,
                         folder=folder and client_folder(folder, name),
                         durable=False,
-                        ledger=ledger(name) if ledger else None,
-                        noise=noise(name) if noise else None,
                         on_round=self._absorbed.__setitem__,  # no cycle, so memory is freed at once
+                        **{"noise": noise(name)} if noise else {},
                     )
                 )
                 for name, learner in learners.items()
@@ -156,21 +155,10 @@ class Simulation:
 
 
 def simulate(
-    rules: Rules,
-    learners: Mapping[str, Learner],
-    *,
-    plan: bytes,
-    folder: Path | None = None,
-    noise: Callable[[str], Noise] | None = None,
-    ledger: Callable[[str], Ledger] | None = None,
-    on_round: OnRound | None = None,
-    away: Away | None = None,
-    tap: Tap | None = None,
+    rules: Rules, learners: Mapping[str, Any], *, away: Away | None = None, **options: Any
 ) -> Summary:
-    """Run the learners to their end. Without a folder nothing touches the disk."""
-    with Simulation(
-        rules, learners, plan=plan, folder=folder, noise=noise, ledger=ledger, on_round=on_round, tap=tap
-    ) as simulation:
+    """Run a `Simulation` with these options to its end. Without a folder nothing touches the disk."""
+    with Simulation(rules, learners, **options) as simulation:
         return simulation.run(away)
 
 

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError
-from securefed.learning.clipping import ClippedSums, share_charge
+from securefed.learning.budget import Budget
+from securefed.learning.clipping import ClippedSums
 from securefed.learning.settings import Growing, Privacy
 from securefed.learning.trainee import Staged, Trainee
 from securefed.learning.trees.bins import MAX_ROWS, Quantiles, private_quantiles
 from securefed.learning.trees.boosting import Boosting, Rows
 from securefed.protocol.learner import Query, Segment, Vector
-from securefed.protocol.rules import Rules
 
 MAX_TREES, MAX_VALUES = 5000, 2**23
 GRID = 2.0**-16  # of a row's residual
@@ -123,25 +123,20 @@ def check_growing(growing: Growing, privacy: Privacy | None, features: int) -> N
         )
 
 
-def tree_learner(
-    rows: Rows, growing: Growing, privacy: Privacy | None, rules: Rules, clients: int
-) -> Trainee:
-    """Bins, then trees. A client that trains alone passes the default rules and 1."""
-    if privacy is None:
+def tree_learner(rows: Rows, growing: Growing, budget: Budget | None, *, subtract: bool = True) -> Trainee:
+    """Bins, then trees. `subtract` says that the same clients are in every sum."""
+    if budget is None:
         if len(rows.features) > MAX_ROWS:
             raise InputError(f"trees take at most {MAX_ROWS:,} rows from a client: lower training.rows")
-        subtract = not rules.dropouts and rules.cohorts == 1
         return Staged(
             Quantiles(rows.features, growing.bins),
             lambda found: ExactBoosting(rows, found["edges"], growing, subtract=subtract),
         )
-    bins = ClippedSums(privacy, share_charge(privacy, BINS_SHARE, 1), BINS_CLIP, rows.lengths)
-    charge = share_charge(privacy, 1 - BINS_SHARE, math.ceil(growing.rounds * growing.depth / rules.cohorts))
-    levels = ClippedSums(privacy, charge, privacy.clip, rows.lengths)
-    senders = clients // rules.cohorts
-    shares = senders - rules.dropouts - rules.colluders if privacy.trust == "distributed" else 1
+    bins = ClippedSums(budget, budget.share_charge(BINS_SHARE), BINS_CLIP, rows.lengths)
+    charge, clip = budget.share_charge(1 - BINS_SHARE, growing.rounds * growing.depth), budget.privacy.clip
+    levels = ClippedSums(budget, charge, clip, rows.lengths)
     # The deviation in one entry of a total. Its floor keeps an experiment without noise from dividing by 0.
-    noise = privacy.clip * max(charge.noise_multiplier, 0.01) * math.sqrt(senders / shares)
+    noise = clip * max(charge.noise_multiplier, 0.01) * budget.noise_factor
     return Staged(
         private_quantiles(rows.features, growing.bins, bins),
         lambda found: PrivateBoosting(rows, found["edges"], growing, levels, noise),

@@ -1,6 +1,7 @@
 """Sensor readings as z-scores within each operating regime, by statistics of all clients' fleets."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import safetensors.numpy
@@ -17,7 +18,7 @@ REGIMES = "regimes"  # the sum that lists their codes, and the tensor that keeps
 LIMIT = 8.0
 
 
-def fleet_moments(plan: Plan, assets: list[Asset]) -> Moments:
+def fleet_moments(plan: Plan, assets: Sequence[Asset]) -> Moments:
     """Each sensor's `mean` and `deviation`, in a row of its own for each regime."""
     data = plan.data
     sensors = np.concatenate([asset.sensors for asset in assets])

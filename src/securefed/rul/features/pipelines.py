@@ -1,14 +1,13 @@
 """The feature pipelines that a plan can name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError
-from securefed.learning.clipping import remainder
-from securefed.learning.settings import Privacy
+from securefed.learning.budget import Budget
 from securefed.learning.trainee import Staged, Tensors, Trainee
 from securefed.rul.features.fleet_scaled import fleet_moments, fleet_scaled
 from securefed.rul.features.own_past import own_past
@@ -23,7 +22,8 @@ Features = NDArray[np.float32]
 @dataclass(frozen=True)
 class Pipeline:
     compute: Callable[[Plan, Tensors, Asset], Features]
-    statistics: Callable[[Plan, list[Asset]], Trainee] | None = None  # secure sums that `compute` needs
+    # The secure sums that `compute` needs
+    statistics: Callable[[Plan, Sequence[Asset], Budget | None], Trainee] | None = None
     names: Callable[[tuple[str, ...]], list[str]] = lambda sensors: [*sensors, "age"]  # of the columns
     budget_share: float = 0.0  # what the statistics spend under differential privacy; 0 if they cannot
 
@@ -33,7 +33,7 @@ PIPELINES = {
         lambda plan, _, asset: trend(asset, plan.data.horizon, plan.training.target), names=trend_names
     ),
     "own": Pipeline(lambda plan, _, asset: own_past(asset, plan.data.horizon)),
-    "fleet": Pipeline(fleet_scaled, fleet_moments),
+    "fleet": Pipeline(fleet_scaled, lambda plan, assets, _: fleet_moments(plan, assets)),
     "thesis": Pipeline(thesis, thesis_statistics, thesis_names, SELECTION_SHARE),
 }
 
@@ -51,19 +51,19 @@ def pipeline_of(plan: Plan) -> Pipeline:
     return PIPELINES[name]
 
 
-def privacy_left(plan: Plan) -> Privacy | None:
-    """The plan's privacy settings, less what the features' statistics spend."""
-    share = pipeline_of(plan).budget_share
-    return remainder(plan.privacy, share) if plan.privacy and share else plan.privacy
-
-
-def on_features(plan: Plan, assets: list[Asset], learner: Callable[[list[Features]], Trainee]) -> Trainee:
-    """The learner of these assets' features, after any secure sums that the features need."""
+def on_features(
+    plan: Plan,
+    assets: Sequence[Asset],
+    budget: Budget | None,
+    learner: Callable[[list[Features], Budget | None], Trainee],
+) -> Trainee:
+    """Any secure sums that the features need, then the `learner` of the features and of the budget left."""
     pipeline = pipeline_of(plan)
+    left = budget.after(pipeline.budget_share) if budget and pipeline.budget_share else budget
 
     def fitted_learner(fitted: Tensors) -> Trainee:
-        return learner([pipeline.compute(plan, fitted, asset) for asset in assets])
+        return learner([pipeline.compute(plan, fitted, asset) for asset in assets], left)
 
     if pipeline.statistics is None:
         return fitted_learner({})
-    return Staged(pipeline.statistics(plan, assets), fitted_learner)
+    return Staged(pipeline.statistics(plan, assets, budget), fitted_learner)

@@ -1,11 +1,13 @@
 """The features of Chan (2021), made causal: the mean and slope of a cubic through each trending sensor."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.learning.clipping import ClippedSums, share_charge
+from securefed.learning.budget import Budget
+from securefed.learning.clipping import ClippedSums
 from securefed.learning.findings import OneSum
 from securefed.learning.trainee import Staged, Tensors, Trainee
 from securefed.protocol.learner import Query, Segment, Vector
@@ -35,13 +37,13 @@ def _select(taus: Vector) -> Tensors:
     return {"selected": np.abs(taus) >= STRONG_TREND * np.abs(taus).max()}
 
 
-def thesis_statistics(plan: Plan, assets: list[Asset]) -> Trainee:
+def thesis_statistics(plan: Plan, assets: Sequence[Asset], budget: Budget | None) -> Trainee:
     """Sensor selection, and without differential privacy the fleets' means and deviations."""
-    taus, privacy = np.array([kendall_tau(asset) for asset in assets]), plan.privacy
+    taus = np.array([kendall_tau(asset) for asset in assets])
     width = taus.shape[1]
-    if privacy:
-        charge = share_charge(privacy, SELECTION_SHARE, 1)
-        sums = ClippedSums(privacy, charge, math.sqrt(width) / 4, np.ones(len(assets), np.intp))
+    if budget:
+        charge = budget.share_charge(SELECTION_SHARE)
+        sums = ClippedSums(budget, charge, math.sqrt(width) / 4, np.ones(len(assets), np.intp))
         vector = sums.histograms(np.broadcast_to(np.arange(width), taus.shape), width, [taus])
         return OneSum(sums.query("trends", width), vector, _select)
     # Rounding each asset's value makes the total the same however the assets are shared out.

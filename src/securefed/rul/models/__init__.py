@@ -1,13 +1,18 @@
 """The models that a plan can name. Each is imported when first used, since most load torch."""
 
 from importlib import import_module
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from securefed.errors import InputError
+from securefed.learning.budget import Budget
 from securefed.learning.trainee import Tensors, Trainee
+from securefed.rul.features.pipelines import Features
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column
+
+if TYPE_CHECKING:
+    from securefed.rul.task import FleetTask
 
 MODULES = {
     "trend": "trend",
@@ -26,7 +31,11 @@ class Model(Protocol):
     def weights(self, plan: Plan) -> int:
         """How many weights a network has, and 0 for any other model."""
 
-    def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee: ...
+    def check(self, task: "FleetTask") -> None:
+        """Refuse a client's task that the model cannot train. It comes before any secure sum."""
+
+    def learner(self, task: "FleetTask", features: list[Features], budget: Budget | None) -> Trainee:
+        """The learner of the task's assets, given each one's `features` and the `budget` that they left."""
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
         """The plan's target, estimated at every row of each asset from that row and earlier ones."""

@@ -9,16 +9,18 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from securefed.errors import InputError
+from securefed.learning.budget import Budget
 from securefed.learning.findings import Findings
 from securefed.learning.trainee import Tensors, Trainee
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.protocol.learner import Vector
 from securefed.quiet import ignoring_warnings
-from securefed.rul.features.pipelines import Features, on_features, pipeline_of
+from securefed.rul.features.pipelines import Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models.gbdt import rows_of, tree_outputs
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
+from securefed.rul.task import FleetTask
 
 COX_PENALTY = 0.1
 FOREST_LEAF_ROWS = 5
@@ -46,10 +48,13 @@ class Baseline:
     def weights(self, plan: Plan) -> int:
         return 0
 
-    def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee:
-        if self.needs_failures and not any(asset.failed for asset in assets):
-            raise InputError(f"{plan.training.model} needs an asset that failed, and {client!r} has none")
-        return on_features(plan, assets, lambda features: Findings(self.fit(plan, assets, features)))
+    def check(self, task: FleetTask) -> None:
+        if self.needs_failures and not any(asset.failed for asset in task.assets):
+            name = task.configuration.training.model
+            raise InputError(f"{name} needs an asset that failed, and {task.client!r} has none")
+
+    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainee:
+        return Findings(self.fit(task.configuration, list(task.assets), features))
 
 
 def _life(asset: Asset) -> float:

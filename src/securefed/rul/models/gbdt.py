@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from securefed.errors import InputError
-from securefed.learning.budget import check_fleet
+from securefed.learning.budget import Budget
 from securefed.learning.settings import Privacy
 from securefed.learning.trainee import Tensors, Trainee
 from securefed.learning.trees.boosting import Rows
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.learning.trees.learners import check_growing, tree_learner
-from securefed.protocol.rules import Rules
-from securefed.rul.features.pipelines import Features, on_features, pipeline_of, privacy_left
+from securefed.rul.features.pipelines import Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
+from securefed.rul.task import FleetTask
 
 
 def rows_of(plan: Plan, assets: list[Asset], features: list[Features]) -> Rows:
@@ -69,15 +69,15 @@ class BoostedTrees:
     def weights(self, plan: Plan) -> int:
         return 0
 
-    def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee:
-        training = plan.training
-        rules, clients = (plan.aggregation, len(plan.clients)) if training.federated else (Rules(), 1)
-        check_fleet(plan.privacy, client, len(assets))
+    def check(self, task: FleetTask) -> None:
+        pass
 
-        def learner_of(features: list[Features]) -> Trainee:
-            return tree_learner(rows_of(plan, assets, features), training, privacy_left(plan), rules, clients)
-
-        return on_features(plan, assets, learner_of)
+    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainee:
+        plan, rules = task.configuration, task.configuration.aggregation
+        is_steady = plan.senders == 1 or (not rules.dropouts and rules.cohorts == 1)
+        return tree_learner(
+            rows_of(plan, list(task.assets), features), plan.training, budget, subtract=is_steady
+        )
 
     outputs = staticmethod(tree_outputs)
 

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from securefed.dp.generator import OwnGenerator
+from securefed.errors import InputError
+from securefed.learning.budget import Budget
 from securefed.learning.examples import Rows, Sequences
-from securefed.learning.network import Task
+from securefed.learning.network import Objective
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainee import Tensors, Trainee
-from securefed.rul.features.pipelines import Features, on_features, pipeline_of, privacy_left
+from securefed.rul.features.pipelines import Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
+from securefed.rul.task import FleetTask
 
 
 def row_errors(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,49 +49,64 @@ class Network:
     rowwise: bool = False
     losses: Callable[[Tensor, Tensor], Tensor] = squared_error
 
-    def learner(self, plan: Plan, client: str, assets: list[Asset]) -> Trainee:
-        training = plan.training
+    def check(self, task: FleetTask) -> None:
+        try:
+            torch.zeros(1, device=task.device).item()
+        except (RuntimeError, AssertionError, ImportError):
+            raise InputError(f"device: torch cannot use {task.device!r} on this machine") from None
+        if task.start:
+            self._started(task)
 
-        def learner_of(features: list[Features]) -> Trainee:
-            names = [asset.name for asset in assets]
-            inputs = [torch.from_numpy(rows) for rows in features]
-            targets = [_target_ranges(plan, asset) for asset in assets]
-            task = Task(
-                client,
-                self._module(plan, features[0].shape[1]),
-                self.losses,
-                Rows(names, inputs, targets, training.rows)
-                if self.rowwise
-                else Sequences(names, inputs, targets),
-                personal=("head",) if training.strategy == "fedper" else (),
-                separable=True,
-            )
-            clients, cohorts = (len(plan.clients), plan.aggregation.cohorts) if training.federated else (1, 1)
-            return network_learner(task, training, privacy_left(plan), clients=clients, cohorts=cohorts)
-
-        return on_features(plan, assets, learner_of)
+    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainee:
+        plan, training = task.configuration, task.configuration.training
+        names = [asset.name for asset in task.assets]
+        inputs = [torch.from_numpy(rows) for rows in features]
+        targets = [_target_ranges(plan, asset) for asset in task.assets]
+        examples = (
+            Rows(names, inputs, targets, training.rows) if self.rowwise else Sequences(names, inputs, targets)
+        )
+        personal = ("head",) if training.strategy == "fedper" else ()
+        objective = Objective(
+            task.client, self._started(task), self.losses, examples, personal, separable=True
+        )
+        return network_learner(objective, training, budget, task.noise)
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
-        pipeline, module, outputs = pipeline_of(plan), None, []
-        for asset in assets:
-            features = torch.from_numpy(pipeline.compute(plan, learnt, asset))
-            if module is None:
-                module = self._module(plan, features.shape[1]).eval()
-                module.load_state_dict({name: torch.tensor(learnt[name]) for name in module.state_dict()})
-            with torch.no_grad():
-                outputs.append(module(features[None])[0].double().numpy())
-        return outputs
+        pipeline, module = pipeline_of(plan), self.trained(plan, learnt)
+        features = (torch.from_numpy(pipeline.compute(plan, learnt, asset)) for asset in assets)
+        with torch.no_grad():
+            return [module(rows[None])[0].double().numpy() for rows in features]
+
+    def trained(self, plan: Plan, learnt: Tensors) -> nn.Module:
+        """The module with the `learnt` weights, ready to predict."""
+        module = self._module(plan).eval()
+        module.load_state_dict({name: torch.tensor(learnt[name]) for name in module.state_dict()})
+        return module
 
     def weights(self, plan: Plan) -> int:
         """How many weights the plan's module has."""
-        width = max(1, len(pipeline_of(plan).names(plan.data.features)))
         # The meta device takes no memory, but takes seconds to load, and a narrow module needs little.
         with torch.device("meta") if plan.training.hidden > 512 else OwnGenerator(0):
-            return sum(weight.numel() for weight in self.build(plan, width).parameters())
+            return sum(weight.numel() for weight in self.build(plan, _width(plan)).parameters())
 
-    def _module(self, plan: Plan, width: int) -> nn.Module:
+    def _module(self, plan: Plan) -> nn.Module:
         with OwnGenerator(plan.training.seed):
-            return self.build(plan, width)
+            return self.build(plan, _width(plan))
+
+    def _started(self, task: FleetTask) -> nn.Module:
+        """The module on the task's device, with the weights that it starts from."""
+        module, start = self._module(task.configuration), task.start
+        for name, tensor in module.state_dict().items():
+            # Under FedPer the head is not in the file, and is learnt anew.
+            if start and not (name.startswith("head.") and name not in start):
+                if name not in start or start[name].shape != tensor.shape:
+                    raise InputError(f"the model to start from does not fit the plan's: see its layer {name}")
+                tensor.copy_(torch.from_numpy(start[name]))
+        return module.to(task.device)
+
+
+def _width(plan: Plan) -> int:
+    return max(1, len(pipeline_of(plan).names(plan.data.features)))
 
 
 def _target_ranges(plan: Plan, asset: Asset) -> Tensor:

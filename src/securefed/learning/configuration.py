@@ -1,20 +1,38 @@
-"""The three tables that every run has, and how flat options such as `epsilon` reach them."""
+"""The configuration of any run, and how flat options such as `epsilon` reach its tables."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from securefed.errors import InputError
+from securefed.learning.budget import Budget
 from securefed.learning.settings import Fitting, Privacy, Table
 from securefed.protocol.rules import Rules
 
 
-class Setup(Table):
+class Configuration(Table):
+    """What all parties of a run share. Each kind of task adds its members and its own public description."""
+
     always_signed: ClassVar[tuple[str, ...]] = ("training", "aggregation", "privacy")
 
     training: Fitting = Fitting()
     aggregation: Rules = Rules()
     privacy: Privacy | None = None
+
+    @property
+    def senders(self) -> int:
+        """How many clients are in one sum. It is 1 if each trains alone."""
+        raise NotImplementedError
+
+    @property
+    def budget(self) -> Budget | None:
+        """The privacy budget of the whole run, or None without differential privacy."""
+        if self.privacy is None:
+            return None
+        if self.senders == 1:
+            return Budget(self.privacy, self.privacy.epsilon)
+        shares = self.aggregation.honest(self.senders) if self.privacy.trust == "distributed" else 1
+        return Budget(self.privacy, self.privacy.epsilon, self.senders, shares, self.aggregation.cohorts)
 
     def with_options(self, **options: Any) -> Self:
         """A copy with options, named as on the command line, in place of its own values.
@@ -50,6 +68,32 @@ class Setup(Table):
         return (
             self.with_defaults({"trust": "local"}) if self.privacy and self.privacy.local_steps > 1 else self
         )
+
+    def check_settings(self) -> None:
+        """Refuse settings that contradict each other."""
+        training, privacy = self.training, self.privacy
+        if training.validation and training.average:
+            raise InputError(
+                "a run keeps either its best round or an average: set validation or average to 0"
+            )
+        if privacy is None:
+            return
+        if training.validation:
+            raise InputError(
+                "choosing the best round would spend privacy that is not charged: set validation to 0"
+            )
+        if privacy.unit == "client":
+            if privacy.sampling_rate < 1 or privacy.local_steps > 1:
+                raise InputError('sampling_rate and local_steps apply to unit = "asset" only')
+        elif privacy.assets is None:
+            raise InputError(
+                "privacy.assets is missing: give a rough, public total of all clients' assets, "
+                "in the plan or as the option assets"
+            )
+        elif privacy.local_steps > 1 and privacy.trust == "distributed":
+            raise InputError(
+                'local_steps above 1 needs trust = "local": shares of the noise only add up in a sum'
+            )
 
     def _place(self, option: str) -> tuple[str, str]:
         if option == "aggregation":

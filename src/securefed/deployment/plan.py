@@ -1,0 +1,73 @@
+"""The plan of a deployment, which every party must resolve to the same bytes."""
+
+import re
+from pathlib import Path
+
+from securefed.crypto.identity import PublicIdentity
+from securefed.errors import InputError
+from securefed.rul.plan import Plan
+from securefed.rul.resolve import resolve
+
+
+def read_plan(path: Path) -> Plan:
+    """The resolved plan in a file, if it can be deployed."""
+    plan = Plan.read(path)
+    try:
+        _check(plan)
+        # Paths serve simulation, and a key may be written in either case.
+        tables = plan.model_dump(exclude_unset=True)
+        tables["clients"] = [
+            {"name": member.name, "group": member.group, "key": _identity(member.name, member.key).text}
+            for member in plan.clients
+        ]
+        if plan.coordinator:
+            tables["coordinator"] = {"key": _identity("the coordinator", plan.coordinator.key).text}
+        plan = resolve(Plan.parse(tables))
+        if plan.start:
+            check_is_network(plan)
+        plan.charter()  # it checks the roster
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return plan
+
+
+def coordinator_of(plan: Plan) -> PublicIdentity:
+    if plan.coordinator is None:
+        raise InputError("the plan has no [coordinator] table: `securefed keygen --coordinator` prints it")
+    return PublicIdentity.from_text(plan.coordinator.key)
+
+
+def run_folder(plan: Plan, home: Path) -> Path:
+    """The same plan gives the same folder, so that running a command again resumes its run."""
+    name = re.sub(r"[^\w-]+", "-", plan.name)[:40]
+    return home / "runs" / f"{name}-{plan.charter().digest[:4].hex()}"
+
+
+def check_is_network(plan: Plan) -> None:
+    if not plan.training.is_network:
+        raise InputError(f"start and device apply to networks, and {plan.training.model} is none")
+
+
+def _check(plan: Plan) -> None:
+    if plan.drafted:
+        raise InputError(
+            f"{', '.join(plan.drafted)} came from private data, and epsilon does not cover the plan: "
+            "check that these values may be published, or replace them, and then delete the line `drafted`"
+        )
+    if not plan.training.federated:
+        raise InputError(f"{plan.training.strategy} is a baseline for simulations: deploy fedavg or fedper")
+    if plan.censor is not None or plan.split is not None:
+        raise InputError("censor and split describe a simulation: remove them to deploy this plan")
+    if not plan.data.features:
+        raise InputError("data.features is missing: list the sensor columns, so that all sites use the same")
+    if plan.privacy and not plan.privacy.guaranteed:
+        raise InputError("zero_noise and noise_seed void the privacy guarantee, and are never deployed")
+
+
+def _identity(owner: str, key: str | None) -> PublicIdentity:
+    if key is None:
+        raise InputError(f"{owner} has no key: `securefed keygen` makes one and prints it for the plan")
+    try:
+        return PublicIdentity.from_text(key)
+    except InputError as error:
+        raise InputError(f"the key of {owner}: {error}") from None
