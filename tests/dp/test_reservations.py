@@ -91,16 +91,15 @@ def test_a_released_run_never_charges_again(tmp_path, ledger, spent, restarted):
     assert len(ledger.entries()) == spent + 10
 
 
-def test_a_client_that_is_closed_before_its_run_began_holds_nothing(tmp_path, ledger):
+def test_a_client_that_is_closed_after_its_hello_keeps_its_budget_since_its_peers_may_spend(tmp_path, ledger):
     run = Run(tmp_path / "run", ledger)
-    for keep, held in ((True, 1), (False, 0)):
-        assert run.ask() == "hello"
-        run.clients["c0"].close(keep_reservation=keep)
-        assert len(ledger.reservations()) == held
-        run.restart("c0")
-    run.until(1, "upload")
+    assert run.ask() == "hello"
     run.clients["c0"].close()
-    assert len(ledger.reservations()) == 1
+    with pytest.raises(OverBudget):
+        ledger.admit(TERMS)
+    run.restart("c0")
+    run.until()
+    assert (len(ledger.entries()), ledger.reservations()) == (10, ())
 
 
 def test_a_client_without_a_folder_frees_its_budget_when_it_is_closed(tmp_path, ledger):

@@ -62,7 +62,6 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
     start = _path(config, "start") if "start" in config else None
     with open_site(plan, site, home, folder, start=start, say=_say) as participant:
         reply = participant.handle(request)
-        participant.client.close(keep_reservation=True)  # it is back for the next message
         if isinstance(participant.client.error, LostFolder):
             participant.journal.report(lambda: f"Stopped: {participant.explain_lost_folder()}")
         elif participant.client.error:

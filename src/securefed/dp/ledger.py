@@ -195,14 +195,11 @@ class Ledger:
                     since=(held.since if held else datetime.now(UTC)).isoformat(timespec="seconds"),
                 )
 
-    def free(self, id: str, *, for_good: bool) -> None:
-        """Drop the reservation `id`, if it is held.
-
-        Unless `for_good`, it may be made again, and it stays if its run has begun.
-        """
+    def free(self, id: str) -> None:
+        """Release the reservation `id`, if it is held."""
         with self._transaction():
-            if id in self._reserved and (for_good or id not in self._run_of):
-                self._file.add("release" if for_good else "withdraw", id=id)
+            if id in self._reserved:
+                self._file.add("release", id=id)
 
     def charge(
         self, run: bytes, round: int, event: Gaussian, upload: bytes = b"", reservation: str | None = None
@@ -262,8 +259,6 @@ class Ledger:
                 self._paid[run] = accounting.merged([*self._paid.get(run, ()), event])
                 if record["reservation"]:
                     self._run_of[record["reservation"]] = run
-            case "withdraw":
-                del self._reserved[record["id"]]
             case "release":
                 del self._reserved[record["id"]]
                 self._released.add(record["id"])

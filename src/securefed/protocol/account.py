@@ -71,5 +71,5 @@ class Account:
         except BudgetReleased as error:
             raise Ended(str(error)) from None
 
-    def free(self, *, for_good: bool) -> None:
-        self.ledger.free(self._id, for_good=for_good)
+    def free(self) -> None:
+        self.ledger.free(self._id)

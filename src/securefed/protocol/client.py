@@ -138,11 +138,8 @@ class Client:
             finally:
                 self._handling = False
 
-    def close(self, *, keep_reservation: bool = False) -> None:
-        """Let go of the folder. A client that cannot be built again from one ends its run.
-
-        If the run has not begun, its budget is free for others meanwhile, unless `keep_reservation`.
-        """
+    def close(self) -> None:
+        """Let go of the folder. A client that cannot be built again from one ends its run."""
         with self._lock:
             self._refuse_reentry()
             if self._closed:
@@ -150,9 +147,8 @@ class Client:
             self._closed = True
             try:
                 self._erase_keys()
-                resumable = self._store.durable
-                if self._account and not (resumable and (self.run or keep_reservation)):
-                    self._account.free(for_good=not resumable)
+                if self._account and not self._store.durable:
+                    self._account.free()
             finally:
                 self._store.close()
 
@@ -246,7 +242,7 @@ class Client:
             self._store.drop_history()
         finally:
             if self._account:
-                self._account.free(for_good=True)
+                self._account.free()
 
     def _erase_keys(self) -> None:
         self._session.erase_keys()
