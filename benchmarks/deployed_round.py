@@ -23,7 +23,7 @@ from deployments import Deployment, Party
 from stock_flower import stock_flower
 
 from securefed.deployment.serve import serve
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.coordinator import ProtocolCoordinator
 
 CLIENTS, ROUNDS, FLOWER_ROUNDS = 4, 12, 2
 
@@ -32,7 +32,7 @@ def ours(root, dropouts):
     """The median round, and the model's size."""
     options = {"model": "lstm", "rounds": ROUNDS, "dropouts": dropouts, "accept_exposure": True}
     deployment = Deployment(root, sites=CLIENTS, allow=("no-dp", "exposure"), **options)
-    began, receive = {}, Coordinator.receive
+    began, receive = {}, ProtocolCoordinator.receive
 
     def timed(coordinator, reply):
         receive(coordinator, reply)
@@ -40,7 +40,7 @@ def ours(root, dropouts):
 
     sites = [Party(root / f"{name}.log", "join", deployment.plan, root / name) for name in deployment.names]
     try:
-        with patch.object(Coordinator, "receive", timed):
+        with patch.object(ProtocolCoordinator, "receive", timed):
             serve(deployment.plan, root / "hub", listen=deployment.address)
         for site in sites:
             site.ends_with(0)

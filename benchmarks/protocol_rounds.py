@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 from securefed.transport.inprocess import Simulation, simulate
 
 SCHEMES = {
-    "plain": Rules(scheme="plain"),
-    "mask": Rules(),
-    "mask, dropouts = 1": Rules(dropouts=1, accept_exposure=True),
-    "ckks": Rules(scheme="ckks"),
+    "plain": Aggregation(scheme="plain"),
+    "mask": Aggregation(),
+    "mask, dropouts = 1": Aggregation(dropouts=1, accept_exposure=True),
+    "ckks": Aggregation(scheme="ckks"),
 }
 CASES = [(4, 200, 200), (4, 3_000, 200), (50, 3_000, 20), (4, 112_000, 20)]  # clients, values, rounds
 
@@ -56,7 +56,9 @@ def small_rounds():
 
 def huge_round(clients=100, values=1_000_000):
     start, members = time.process_time(), learners(clients, values, 1)
-    with Simulation(Rules(dropouts=10, accept_exposure=True), members, share_checks=False) as simulation:
+    with Simulation(
+        Aggregation(dropouts=10, accept_exposure=True), members, share_checks=False
+    ) as simulation:
         coordinator = simulation.coordinator
         while coordinator.stage != "upload":
             simulation.exchange()

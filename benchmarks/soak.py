@@ -134,7 +134,7 @@ def run_with_kills(parties):
 
 def faults(deployment, sent, expected):
     transcript = Transcript(deployment.folder("hub") / "coordinator")
-    statements = [read_statement(reply[:STATEMENT_BYTES], transcript.charter) for reply in sent]
+    statements = [read_statement(reply[:STATEMENT_BYTES], transcript.manifest) for reply in sent]
     versions = Counter((statement.sender, statement.round, statement.kind) for statement in statements)
     if max(versions.values()) > 1:
         yield "two different messages under one mask"

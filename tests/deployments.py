@@ -14,14 +14,14 @@ from small_fleets import as_frame, make_federation
 
 import securefed
 from securefed.cli.main import execute
-from securefed.deployment.conductor import open_coordinator
 from securefed.deployment.keys import coordinator_key, site_key
+from securefed.deployment.orchestrator import open_coordinator
 from securefed.deployment.participant import open_site
 from securefed.deployment.plan import read_plan, run_folder
 from securefed.deployment.site import Site
 from securefed.files import client_folder
-from securefed.protocol.client import Client
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.client import ProtocolClient
+from securefed.protocol.coordinator import ProtocolCoordinator
 
 DEADLINE = 300  # seconds; only a failing test waits this long
 
@@ -135,5 +135,8 @@ def _command(log, arguments, killed_in_round):
 
         return call
 
-    Client.handle, Coordinator.receive = fatal(Client.handle), fatal(Coordinator.receive)
+    ProtocolClient.handle, ProtocolCoordinator.receive = (
+        fatal(ProtocolClient.handle),
+        fatal(ProtocolCoordinator.receive),
+    )
     sys.exit(execute(arguments))

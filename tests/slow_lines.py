@@ -11,8 +11,8 @@ from deployments import free_port
 from summing import Sites
 
 from securefed.crypto.identity import Identity
-from securefed.deployment.conductor import Conductor
 from securefed.deployment.journal import Journal, Status
+from securefed.deployment.orchestrator import Orchestrator
 from securefed.transport.flower.superlink import superlink
 from securefed.transport.flower.supernode import Connection, Released
 
@@ -92,9 +92,9 @@ def run_with_a_slow_site(folder, rules, rate, patience, say=lambda _: None, **op
         for name in roster:
             address = line.address if name == "c0" else hub.address
             threading.Thread(target=take_part, args=(name, address), daemon=True).start()
-        agreement = SimpleNamespace(plan=SimpleNamespace(privacy=None), charter=sites.charter)
+        agreement = SimpleNamespace(plan=SimpleNamespace(privacy=None), manifest=sites.manifest)
         journal = Journal(folder, Status(site=None, fingerprint=""), say)
-        Conductor(agreement, sites.coordinator, journal).run(hub.link, patience)
+        Orchestrator(agreement, sites.coordinator, journal).run(hub.link, patience)
         while hub.link.connected() and sites.coordinator.done and not sites.coordinator.missing:
             time.sleep(0.05)
     return sites, line

@@ -5,10 +5,10 @@ import numpy as np
 from securefed.crypto.identity import Identity
 from securefed.files import client_folder
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
-from securefed.protocol.client import Client
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.client import ProtocolClient
+from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Query, Segment
+from securefed.protocol.manifest import Manifest
 
 QUERY = Query("step", (Segment(5, 4.0), Segment(2, 2.0**70, 2.0**-20)))
 
@@ -50,8 +50,8 @@ def true_sum(learners, round, names=None):
     return sum(learners[name].sent[round] for name in names or learners)
 
 
-def statement(reply, charter):
-    return messages.read_statement(reply[: messages.STATEMENT_BYTES], charter)
+def statement(reply, manifest):
+    return messages.read_statement(reply[: messages.STATEMENT_BYTES], manifest)
 
 
 def payload(reply):
@@ -65,7 +65,7 @@ class Sites:
         self.folder, self.ledger, self.options = folder, ledger, options
         self.witnessed = witnessed
         self.identities = {f"c{index}": Identity.generate() for index in range(clients)}
-        self.charter = Charter(rules, {name: own.public for name, own in self.identities.items()})
+        self.manifest = Manifest(rules, {name: own.public for name, own in self.identities.items()})
         self.clients, self.learners, self.coordinator = {}, {}, None
         for name in (None, *self.identities):
             self.restart(name)
@@ -77,7 +77,7 @@ class Sites:
             "ledger": self.ledger(name),
             "witness": self.folder / f"{name}.sqlite" if self.witnessed else None,
         }
-        return Client(self.charter, self.identities[name], learner, folder=folder, **own)
+        return ProtocolClient(self.manifest, self.identities[name], learner, folder=folder, **own)
 
     def restart(self, name):
         if old := self.clients.get(name) if name else self.coordinator:
@@ -86,7 +86,7 @@ class Sites:
             self.learners[name] = Summer(int(name[1:]), **self.options)
             self.clients[name] = self.build(name, self.learners[name])
         else:
-            self.coordinator = Coordinator(self.charter, folder=self.folder / "coordinator")
+            self.coordinator = ProtocolCoordinator(self.manifest, folder=self.folder / "coordinator")
 
     def until(self, round=None, stage=None):
         while (self.coordinator.round, self.coordinator.stage) != (round, stage) and self.coordinator.missing:

@@ -14,7 +14,7 @@ FLIPS = 150
 
 def content_of(folder):
     transcript = Transcript(folder)
-    return transcript.charter.document, list(transcript.entries())
+    return transcript.manifest.document, list(transcript.entries())
 
 
 @pytest.mark.parametrize("options", [{}, {"dropouts": 1, "colluders": 0, "epsilon": 8, "assets": 40}])

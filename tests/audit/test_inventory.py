@@ -178,12 +178,14 @@ def test_seeded_noise_voids_epsilon(tmp_path):
 
 
 def test_a_sum_that_the_coordinator_changed(tmp_path):
-    publish = coordinator.Coordinator._publish
+    publish = coordinator.ProtocolCoordinator._publish
 
     def doubled(own, payload, *rest):
         publish(own, (2 * np.frombuffer(payload, np.uint32)).tobytes(), *rest)
 
-    assert findings(with_fault(tmp_path, coordinator.Coordinator, "_publish", doubled)).keys() == {"sums"}
+    assert findings(with_fault(tmp_path, coordinator.ProtocolCoordinator, "_publish", doubled)).keys() == {
+        "sums"
+    }
 
 
 @given(st.data())
@@ -208,7 +210,7 @@ def test_any_altered_byte_is_found(sound_run, data):
         ("DELETE FROM messages WHERE round = 2 AND sender = 1", "chain"),
         ("DELETE FROM messages WHERE round >= 3", "sites"),
         ("UPDATE messages SET payload = NULL WHERE round = 2", "sums"),
-        ("UPDATE charter SET document = replace(document, '\"rounds\":4', '\"rounds\":5')", "chain"),
+        ("UPDATE manifest SET document = replace(document, '\"rounds\":4', '\"rounds\":5')", "chain"),
     ],
 )
 def test_an_altered_transcript(copy, statement, check):

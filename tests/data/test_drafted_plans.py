@@ -50,7 +50,7 @@ def test_a_deployment_refuses_a_draft_until_its_mark_is_deleted(deployment, caps
         assert re.search(refusal, capsys.readouterr().err)
     assert not list(Path().glob("*/runs"))
     Path("draft.toml").write_text(without_mark(text))
-    assert read_plan(Path("draft.toml")).charter().names == tuple(deployment.names)
+    assert read_plan(Path("draft.toml")).manifest().names == tuple(deployment.names)
 
 
 def test_a_draft_runs_with_an_epsilon_and_without_one():

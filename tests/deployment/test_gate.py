@@ -25,7 +25,7 @@ from slow_lines import open_hub
 
 from securefed.crypto.identity import Identity
 from securefed.errors import InputError
-from securefed.transport.flower import envelope, gate, mailroom, supernode
+from securefed.transport.flower import envelope, gate, relay, supernode
 from securefed.transport.flower.superlink import superlink
 from securefed.transport.flower.supernode import Connection, Disconnected
 from securefed.transport.flower.tls import client_context
@@ -155,7 +155,7 @@ def test_a_foreign_app_is_neither_fetched_nor_answered(hub, monkeypatch, message
 
     monkeypatch.setattr(gate, "ROUTES", [path for _, path in PROTOBUF_REQUEST_TYPES])
     monkeypatch.setattr(gate.Gate, "_admit", watch)
-    monkeypatch.setattr(mailroom, "question", foreign)
+    monkeypatch.setattr(relay, "question", foreign)
     with hub.connect() as connection:
         hub.link.offer({"plant": b"train on this"})
         connection.exchange(handled.append)
@@ -206,7 +206,7 @@ def test_a_reply_is_taken_before_the_site_hears_so_and_pulls_again(hub, monkeypa
 
 
 def test_a_late_reply_withdraws_a_request_that_was_written_without_it(hub, monkeypatch):
-    monkeypatch.setattr(mailroom, "LONG_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(relay, "LONG_POLL_SECONDS", 0.01)
     with hub.connect() as connection:
         hub.link.offer({"plant": b"old"})
         connection.exchange(lambda request: hub.link.offer({"plant": b"outdated"}) or request)
@@ -227,7 +227,7 @@ def test_large_messages_pass_and_leave_nothing_behind_even_after_flower_ended_it
 
 
 def test_a_waiting_site_hears_which_other_members_hold_up_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(mailroom, "LONG_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(relay, "LONG_POLL_SECONDS", 0.01)
     members = {name: Identity.generate() for name in "abc"}
     with (
         open_hub(tmp_path, {name: own.public for name, own in members.items()}) as hub,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from deployments import Deployment
 
-from securefed.deployment import conductor, journal
+from securefed.deployment import journal, orchestrator
 from securefed.deployment.journal import Journal, Status
 from securefed.deployment.status import status
 from securefed.dp.accounting import epsilon
@@ -59,7 +59,7 @@ class Link:
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     time = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now, sleep=lambda _: None)
-    for module in (conductor, journal):
+    for module in (orchestrator, journal):
         monkeypatch.setattr(module, "time", time)
     return clock
 
@@ -154,7 +154,7 @@ def test_a_stopped_member_is_named_until_it_answers_again(run, clock, kind, name
         if name != "plant-0" or site.client.round < 1:
             return sites[name].handle(request)
         if kind == "hello":
-            return signed(site, kind, site.client.charter.digest, head=b"fresh nonce".ljust(32))
+            return signed(site, kind, site.client.manifest.digest, head=b"fresh nonce".ljust(32))
         return signed(site, kind, site.client.run if names_the_run else NOTHING)
 
     link = Link(clock, answer, seconds=30)

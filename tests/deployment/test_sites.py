@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from deployments import Deployment
-from securefed.deployment.fleet import read_fleet
 from small_fleets import same_tensors
 
 import securefed
 from securefed.cli.main import execute
+from securefed.deployment.fleet import read_fleet
 from securefed.deployment.keys import load_key
 from securefed.deployment.plan import read_plan
 from securefed.deployment.site import Site, split_address
@@ -140,8 +140,8 @@ def test_a_folder_from_a_backup_makes_no_other_upload_under_the_same_mask(tmp_pa
     deployment = Deployment(tmp_path)
     deployment.run_here(exchanges=2)
     shutil.copytree(deployment.folder(SITE), tmp_path / "backup")
-    with deployment.open_coordinator() as conductor, deployment.open_site(SITE) as site:
-        site.handle(request := conductor.coordinator.requests()[SITE])
+    with deployment.open_coordinator() as orchestrator, deployment.open_site(SITE) as site:
+        site.handle(request := orchestrator.coordinator.requests()[SITE])
         assert site.client.error is None
     with deployment.open_site(SITE, tmp_path / "backup") as site:
         contribute = site.learner.contribute
@@ -172,10 +172,10 @@ def test_all_parties_resolve_the_same_bytes_whatever_their_paths(tmp_path):
     clients = [{"name": own["name"], "key": own["key"].upper()} for own in deployment.tables["clients"]]
     theirs = deployment.write_plan(tmp_path / "theirs.toml", {"clients": clients}, epsilon=3)
     (resolved := tmp_path / "resolved.toml").write_text(plan.to_toml())
-    assert {read_plan(path).charter().document for path in (theirs, resolved)} == {plan.charter().document}
+    assert {read_plan(path).manifest().document for path in (theirs, resolved)} == {plan.manifest().document}
     lines = list(status(theirs))
-    assert lines[0].startswith(plan.charter().fingerprint)
-    assert lines[2] == f"{plan.charter().roster[SITE].fingerprint}  site '{SITE}'"
+    assert lines[0].startswith(plan.manifest().fingerprint)
+    assert lines[2] == f"{plan.manifest().roster[SITE].fingerprint}  site '{SITE}'"
 
     for tables, words in (
         ({"clients": [*clients, {"name": "new"}]}, "new has no key"),

@@ -21,10 +21,10 @@ from slow_lines import Line, open_hub, run_with_a_slow_site
 from summing import true_sum
 
 from securefed.crypto.identity import Identity
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 from securefed.transport import pace
-from securefed.transport.flower import envelope, gate, mailroom, supernode
+from securefed.transport.flower import envelope, gate, relay, supernode
 from securefed.transport.flower.supernode import Connection, Disconnected
 
 RATE = 4e6  # bytes a second
@@ -39,7 +39,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(node_auth, "TIMESTAMP_TOLERANCE", 2 - node_auth.SYSTEM_TIME_TOLERANCE)
     monkeypatch.setattr(in_memory_linkstate, "HEARTBEAT_PATIENCE", 0.2)  # of 10 s, for a node
     monkeypatch.setattr(in_memory_corestate, "HEARTBEAT_DEFAULT_INTERVAL", 1)  # twice, for Flower's run
-    monkeypatch.setattr(mailroom, "RUN_HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(relay, "RUN_HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(supernode, "HEARTBEAT_SECONDS", DEADLINE)
     member = Identity.generate()
     with open_hub(tmp_path, {"plant": member.public}) as hub:
@@ -145,7 +145,7 @@ def test_a_large_payload_travels_in_records_that_a_stock_supernode_can_send_in_t
 @pytest.mark.parametrize("dropouts", [0, 1])
 def test_a_slow_site_counts_in_the_sum_and_no_message_travels_twice(tmp_path, dropouts):
     """Its upload and its download each take twice the coordinator's patience."""
-    rules, words = Rules(dropouts=dropouts, accept_exposure=True), 1_500_000
+    rules, words = Aggregation(dropouts=dropouts, accept_exposure=True), 1_500_000
     query = Query("step", (Segment(words, 4.0),))
     sites, line = run_with_a_slow_site(tmp_path, rules, words, patience=2, rounds=1, query=query)
     assert np.array_equal(sites.learners["c0"].totals[0], true_sum(sites.learners, 0))

@@ -9,9 +9,9 @@ from securefed.dp.events import Gaussian
 from securefed.dp.ledger import Ledger, Policy
 from securefed.files import client_folder
 from securefed.protocol import refusals
-from securefed.protocol.client import Client
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.client import ProtocolClient
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 
 QUERY = Query("step", (Segment(5, 4.0),), Gaussian(20.0), 1.0, distributed=True)
 
@@ -25,27 +25,27 @@ def sites_with_ledgers(folder, rules):
 
 
 def test_two_copies_of_a_client_cannot_both_upload_for_one_charge(tmp_path):
-    sites = sites_with_ledgers(tmp_path, Rules())
+    sites = sites_with_ledgers(tmp_path, Aggregation())
     request = sites.until(1, "upload")["c0"]
     copied = shutil.copytree(client_folder(tmp_path, "c0"), tmp_path / "standby")
 
     def standby():
         learner = Summer(0, query=QUERY)
-        return Client(
-            sites.charter, sites.identities["c0"], learner, folder=copied, ledger=sites.ledger("c0")
+        return ProtocolClient(
+            sites.manifest, sites.identities["c0"], learner, folder=copied, ledger=sites.ledger("c0")
         )
 
     with standby() as twin:
-        assert statement(sites.clients["c0"].handle(request), sites.charter).kind == "upload"
-        assert statement(twin.handle(request), sites.charter).kind == "stop"
+        assert statement(sites.clients["c0"].handle(request), sites.manifest).kind == "upload"
+        assert statement(twin.handle(request), sites.manifest).kind == "stop"
         assert isinstance(twin.error, refusals.SecondUpload)
     with standby() as twin:
-        assert statement(twin.handle(request), sites.charter).kind == "stop"
+        assert statement(twin.handle(request), sites.manifest).kind == "stop"
 
 
 def test_a_step_whose_upload_never_left_is_charged_before_the_client_goes_on(tmp_path, monkeypatch):
     """The step is in the learner's saved state, such as a personal head, and so in all later uploads."""
-    sites = sites_with_ledgers(tmp_path, Rules(dropouts=1))
+    sites = sites_with_ledgers(tmp_path, Aggregation(dropouts=1))
     requests = sites.until(1, "upload")
 
     def die(*_):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from securefed.dp.accounting import calibrate, whole_budget
 from securefed.dp.events import Gaussian
-from securefed.dp.ledger import Entry, Ledger, Policy, Terms
+from securefed.dp.ledger import Ledger, LedgerEntry, Policy, Terms
 from securefed.errors import InputError, RunError
 
 DELTA = 1e-5
@@ -162,7 +162,7 @@ def test_the_policy_is_fixed_by_the_first_charge(path, change):
     Ledger(path, Policy(3)).charge(b"run", 0, SMALL)
     with pytest.raises(InputError, match="can no longer change"):
         Ledger(path, replace(Policy(3), **change))
-    assert Ledger(path, Policy(3, colluders=2)).entries() == (Entry(b"run", 0, SMALL),)
+    assert Ledger(path, Policy(3, colluders=2)).entries() == (LedgerEntry(b"run", 0, SMALL),)
 
 
 def test_another_file_is_refused_and_left_alone(tmp_path):

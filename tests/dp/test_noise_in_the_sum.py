@@ -11,8 +11,8 @@ from securefed.dp import accounting
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import ALLOWANCE, Noise
 from securefed.experiments.run import prepare, run
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 from securefed.transport.inprocess import run_alone, simulate
 
 LENGTH, CLIP, MULTIPLIER = 100_000, 0.3, 5.0
@@ -47,14 +47,14 @@ class Known(Noise):
 @pytest.mark.parametrize(
     ("rules", "clients", "dropped", "distributed", "variance"),
     [
-        (Rules(), 4, 0, True, 1),
-        (Rules(colluders=0), 2, 0, True, 1),
-        (Rules(scheme="ckks", colluders=2), 4, 0, True, 1),
-        (Rules(dropouts=2), 7, 2, True, 1),
-        (Rules(dropouts=2), 7, 0, True, 6 / 4),
-        (Rules(dropouts=1, colluders=2), 5, 1, True, 1),
-        (Rules(dropouts=1), 4, 1, False, 2),
-        (Rules(scheme="plain"), 4, 0, True, 3),
+        (Aggregation(), 4, 0, True, 1),
+        (Aggregation(colluders=0), 2, 0, True, 1),
+        (Aggregation(scheme="ckks", colluders=2), 4, 0, True, 1),
+        (Aggregation(dropouts=2), 7, 2, True, 1),
+        (Aggregation(dropouts=2), 7, 0, True, 6 / 4),
+        (Aggregation(dropouts=1, colluders=2), 5, 1, True, 1),
+        (Aggregation(dropouts=1), 4, 1, False, 2),
+        (Aggregation(scheme="plain"), 4, 0, True, 3),
     ],
 )
 def test_honest_survivors_alone_bring_the_accounted_noise(rules, clients, dropped, distributed, variance):
@@ -74,7 +74,7 @@ def test_honest_survivors_alone_bring_the_accounted_noise(rules, clients, droppe
 
 def test_each_cohort_brings_the_accounted_noise():
     learners = {str(place): Zeros(True) for place in range(7)}
-    simulate(Rules(cohorts=2), learners, plan=b"{}", noise=lambda name: Noise(int(name)))
+    simulate(Aggregation(cohorts=2), learners, plan=b"{}", noise=lambda name: Noise(int(name)))
     variances = sorted(np.var(learners["0"].totals, axis=1) / ACCOUNTED**2)
     assert variances == pytest.approx([4 / 3, 3 / 2], rel=0.02)
 

@@ -15,9 +15,9 @@ from securefed.dp.events import Gaussian
 from securefed.dp.ledger import WITHOUT_DP, Ledger, OverBudget, Policy, Terms
 from securefed.errors import InputError, RunError
 from securefed.files import client_folder
-from securefed.protocol.client import Client
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.client import ProtocolClient
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 
 STEP = Gaussian(5.0)
 QUERY = Query("step", (Segment(5, 4.0),), STEP, 1.0, distributed=True)
@@ -30,16 +30,16 @@ class Run(Sites):
 
     def __init__(self, folder, ledger, terms=TERMS, query=QUERY):
         self.terms = terms
-        super().__init__(folder, Rules(), 3, lambda _: ledger, query=query, rounds=10)
+        super().__init__(folder, Aggregation(), 3, lambda _: ledger, query=query, rounds=10)
 
     def build(self, name, learner, durable=True):
         own = {"ledger": self.ledger(name), "terms": self.terms} if name == "c0" else {}
         folder = client_folder(self.folder, name) if durable else None
-        return Client(self.charter, self.identities[name], learner, folder=folder, **own)
+        return ProtocolClient(self.manifest, self.identities[name], learner, folder=folder, **own)
 
     def ask(self):
         reply = self.clients["c0"].handle(self.coordinator.requests()["c0"])
-        return statement(reply, self.charter).kind
+        return statement(reply, self.manifest).kind
 
 
 @pytest.fixture
@@ -194,7 +194,7 @@ def test_a_run_goes_on_with_no_other_ledger_even_before_its_first_charge(tmp_pat
 def test_a_client_that_is_killed_just_after_reserving_finds_its_reservation(tmp_path, ledger, monkeypatch):
     run = Run(tmp_path / "run", ledger)
     with monkeypatch.context() as killed:
-        killed.setattr(Client, "_send", lambda *_: sys.exit())
+        killed.setattr(ProtocolClient, "_send", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             run.ask()
     assert len(ledger.reservations()) == 1

@@ -15,9 +15,9 @@ from small_fleets import make_federation
 from summing import Sites, true_sum
 
 import securefed
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 from securefed.protocol.store import Store
 from securefed.protocol.transcript import Transcript
 
@@ -52,10 +52,10 @@ def host_state():
 def test_replies_that_arrive_at_once_give_the_true_sums(durable, dropouts, tmp_path):
     sites = Sites(
         tmp_path,
-        Rules(dropouts=dropouts, accept_exposure=True),
+        Aggregation(dropouts=dropouts, accept_exposure=True),
         query=Query("step", (Segment(100_000, 4.0),)),
     )
-    coordinator = sites.coordinator if durable else Coordinator(sites.charter, folder=None)
+    coordinator = sites.coordinator if durable else ProtocolCoordinator(sites.manifest, folder=None)
 
     def deliver(reply):
         coordinator.receive(reply)
@@ -73,7 +73,7 @@ def test_replies_that_arrive_at_once_give_the_true_sums(durable, dropouts, tmp_p
 
 
 def test_no_thread_builds_on_a_reply_that_the_transcript_lacks(tmp_path, monkeypatch):
-    sites = Sites(tmp_path, Rules())
+    sites = Sites(tmp_path, Aggregation())
     first, second, *_ = (sites.clients[name].handle(own) for name, own in sites.until(1, "upload").items())
 
     def full(*_):

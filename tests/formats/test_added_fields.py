@@ -12,12 +12,12 @@ import torch
 from pydantic import create_model
 
 import securefed
-from securefed.protocol.charter import Charter
-from securefed.protocol.rules import Rules
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.manifest import Manifest
 
 TABLES = {
-    "protocol/rules.py": ["Rules"],
-    "learning/settings.py": ["Fitting", "Privacy"],
+    "protocol/aggregation.py": ["Aggregation"],
+    "learning/settings.py": ["TrainingSettings", "Privacy"],
     "rul/plan.py": ["Data", "Member", "Host", "Training", "Plan"],
     "embedding/agreement.py": ["ModuleConfiguration"],
 }
@@ -50,15 +50,15 @@ def test_the_archives_open_after_every_table_has_gained_fields(tmp_path):
 
 
 def test_an_added_setting_is_signed_once_it_leaves_its_default():
-    later = create_model("LaterRules", __base__=Rules, level=(int, 7))
-    assert later(level=7).signed_json() == Rules().signed_json()
-    assert later(level=8).signed_json() == Rules().signed_json()[:-1] + b',"level":8}'
+    later = create_model("LaterRules", __base__=Aggregation, level=(int, 7))
+    assert later(level=7).signed_json() == Aggregation().signed_json()
+    assert later(level=8).signed_json() == Aggregation().signed_json()[:-1] + b',"level":8}'
 
 
-def test_a_charter_keeps_the_bytes_that_were_signed():
-    document = Charter(Rules(), MEMBERS).document.replace(b'"cohorts":1,', b" ")
-    assert Charter.parse(document).document == document
-    assert Charter.parse(document).rules == Rules()
+def test_a_manifest_keeps_the_bytes_that_were_signed():
+    document = Manifest(Aggregation(), MEMBERS).document.replace(b'"cohorts":1,', b" ")
+    assert Manifest.parse(document).document == document
+    assert Manifest.parse(document).rules == Aggregation()
 
 
 def test_an_agreement_signs_what_is_trained_and_what_is_frozen():

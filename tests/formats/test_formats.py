@@ -90,7 +90,7 @@ def test_an_agreement_keeps_its_bytes_and_its_fingerprint():
     content = Path("embedded/agreement").read_bytes()
     agreement = securefed.Agreement.from_bytes(content)
     assert agreement.to_bytes() == content
-    assert agreement.charter.document == Transcript(Path("embedded/server")).charter.document
+    assert agreement.manifest.document == Transcript(Path("embedded/server")).manifest.document
     assert securefed.audit("embedded/server", write=False).status("chain") == "passed"
 
 

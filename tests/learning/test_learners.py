@@ -11,11 +11,11 @@ from securefed.learning.examples import Sequences
 from securefed.learning.moments import Moments
 from securefed.learning.network import Objective
 from securefed.learning.optimiser import AdamW
-from securefed.learning.settings import Fitting
+from securefed.learning.settings import TrainingSettings
 from securefed.learning.strategies import network_learner
 
 
-def level_learner(name, level, assets, personal=(), **fitting):
+def level_learner(name, level, assets, personal=(), **settings):
     """Learns one number from assets that all say `level`."""
     with OwnGenerator(0):
         module = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
@@ -27,7 +27,7 @@ def level_learner(name, level, assets, personal=(), **fitting):
     task = Objective(
         name, module, lambda outputs, targets: (outputs - targets).square().mean((1, 2)), examples, personal
     )
-    return network_learner(task, Fitting(**{"batch_size": 100} | fitting), None)
+    return network_learner(task, TrainingSettings(**{"batch_size": 100} | settings), None)
 
 
 def test_the_optimiser_equals_torchs_adamw():

@@ -12,24 +12,24 @@ from securefed.audit.drills import DRILLS, run_drill, run_drills
 from securefed.crypto.identity import Identity
 from securefed.errors import InputError
 from securefed.protocol import messages, recovery, refusals
-from securefed.protocol.charter import MAX_CHARTER_BYTES, Charter
-from securefed.protocol.client import Client
-from securefed.protocol.coordinator import Coordinator
-from securefed.protocol.rules import Rules
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.client import ProtocolClient
+from securefed.protocol.coordinator import ProtocolCoordinator
+from securefed.protocol.manifest import MAX_MANIFEST_BYTES, Manifest
 from securefed.protocol.session import Session
 from securefed.transport.inprocess import Simulation
 
-RECOVERY = Rules(dropouts=1, accept_exposure=True)
+RECOVERY = Aggregation(dropouts=1, accept_exposure=True)
 
 
 @pytest.mark.parametrize(
     ("rules", "clients", "skipped"),
     [
-        (Rules(), 3, 6),
-        (Rules(scheme="plain", colluders=0), 2, 7),
-        (Rules(scheme="ckks", cohorts=2), 6, 5),
-        (Rules(dropouts=1), 4, 1),
-        (Rules(dropouts=2, cohorts=2), 13, 1),
+        (Aggregation(), 3, 6),
+        (Aggregation(scheme="plain", colluders=0), 2, 7),
+        (Aggregation(scheme="ckks", cohorts=2), 6, 5),
+        (Aggregation(dropouts=1), 4, 1),
+        (Aggregation(dropouts=2, cohorts=2), 13, 1),
     ],
 )
 def test_every_drill_ends_in_its_named_refusal(rules, clients, skipped):
@@ -72,7 +72,7 @@ def test_a_drill_fails_when_its_protection_is_removed(drill, owner, name, fault,
 
 
 def test_uploads_after_different_sums_add_up_to_noise():
-    scene = Scene(Rules(), 3)
+    scene = Scene(Aggregation(), 3)
     honest = scene.until()
     requests = dict.fromkeys(scene.cohort, honest) | {scene.victim: with_other_sum(honest)}
     replies = [scene.simulation.clients[name].handle(request) for name, request in requests.items()]
@@ -81,11 +81,11 @@ def test_uploads_after_different_sums_add_up_to_noise():
 
 
 def test_a_sum_forged_for_a_whole_cohort_is_caught_by_the_next():
-    scene = Scene(Rules(cohorts=2), 6)
+    scene = Scene(Aggregation(cohorts=2), 6)
     scene.until(round=0)
     scene.simulation.exchange()
     honest, clients = scene.request("client 1"), scene.simulation.clients
-    replies = [clients[f"client {place}"].handle(with_other_sum(honest)) for place in (1, 3, 5)]
+    replies = [clients[f"client {index}"].handle(with_other_sum(honest)) for index in (1, 3, 5)]
     summed = sum(np.frombuffer(payload(reply), np.int32) for reply in replies)
     assert summed * 2.0**-29 == pytest.approx(3 * np.linspace(-1, 1, 16))
 
@@ -98,7 +98,7 @@ def test_a_sum_forged_for_a_whole_cohort_is_caught_by_the_next():
     assert isinstance(clients["client 0"].error, refusals.Fork)
 
 
-@pytest.mark.parametrize("rules", [Rules(), RECOVERY])
+@pytest.mark.parametrize("rules", [Aggregation(), RECOVERY])
 def test_the_closing_exchange_catches_a_forged_last_sum(rules):
     simulation = Simulation(rules, summers(4, rounds=1))
     while simulation.coordinator.round < 1:
@@ -123,13 +123,13 @@ def test_an_altered_box_of_shares_is_refused():
 
 
 def test_a_client_of_another_cohort_does_not_contribute():
-    scene = Scene(Rules(cohorts=2), 6)
+    scene = Scene(Aggregation(cohorts=2), 6)
     request, outsider = scene.until(round=0), scene.simulation.clients["client 1"]
     outsider.handle(request)
     assert "another cohort" in str(outsider.error)
 
 
-@pytest.mark.parametrize("rules", [Rules(), RECOVERY, Rules(scheme="ckks")])
+@pytest.mark.parametrize("rules", [Aggregation(), RECOVERY, Aggregation(scheme="ckks")])
 @settings(max_examples=4)
 @given(seed=st.integers(0, 2**32))
 def test_garbled_repeated_and_late_messages_do_not_change_the_result(rules, seed):
@@ -193,7 +193,7 @@ def test_hostile_frames_are_refused(message, cause):
 
 
 def test_the_coordinator_allocates_nothing_for_a_size_that_is_only_claimed():
-    simulation = Simulation(Rules(), summers(3))
+    simulation = Simulation(Aggregation(), summers(3))
     simulation.exchange()
     run = field(simulation.coordinator.requests()["c0"], "run")
     for shape, cause in (([2**31 - 1, 0, 0], "not allowed"), ([2**25, 0, 0], "wrong size")):
@@ -207,9 +207,14 @@ def test_the_coordinator_allocates_nothing_for_a_size_that_is_only_claimed():
 def test_a_different_plan_is_named_at_both_ends():
     identities = {name: Identity.generate() for name in "abc"}
     roster = {name: identity.public for name, identity in identities.items()}
-    coordinator = Coordinator(Charter(Rules(), roster, b'{"privacy": {"epsilon": 8}}'), folder=None)
-    client = Client(
-        Charter(Rules(), roster, b'{"privacy": {"epsilon": 3}}'), identities["a"], Summer(0), folder=None
+    coordinator = ProtocolCoordinator(
+        Manifest(Aggregation(), roster, b'{"privacy": {"epsilon": 8}}'), folder=None
+    )
+    client = ProtocolClient(
+        Manifest(Aggregation(), roster, b'{"privacy": {"epsilon": 3}}'),
+        identities["a"],
+        Summer(0),
+        folder=None,
     )
     with pytest.raises(
         refusals.PlanMismatch, match=r"'a' differs: plan\.privacy\.epsilon is 8 here and 3 there"
@@ -218,21 +223,21 @@ def test_a_different_plan_is_named_at_both_ends():
     assert "plan.privacy.epsilon is 3 here and 8 there" in str(client.error)
 
 
-def test_a_client_does_not_parse_a_charter_that_is_too_large():
-    simulation = Simulation(Rules(), summers(3))
+def test_a_client_does_not_parse_a_manifest_that_is_too_large():
+    simulation = Simulation(Aggregation(), summers(3))
     client, hello = simulation.clients["c0"], simulation.coordinator.requests()["c0"]
-    request = edited(hello, b"[" + b"[]," * MAX_CHARTER_BYTES + b"[]]")
+    request = edited(hello, b"[" + b"[]," * MAX_MANIFEST_BYTES + b"[]]")
     tracemalloc.start()
     client.handle(request)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < MAX_CHARTER_BYTES
+    assert peak < MAX_MANIFEST_BYTES
     assert isinstance(client.error, refusals.Malformed)
 
 
 def test_a_roster_needs_distinct_members_and_a_client_must_be_one():
     roster = {name: Identity.generate().public for name in "abc"}
     with pytest.raises(InputError, match="'a' and 'd' have the same identity"):
-        Charter(Rules(), roster | {"d": roster["a"]})
+        Manifest(Aggregation(), roster | {"d": roster["a"]})
     with pytest.raises(InputError, match="not in the roster"):
-        Client(Charter(Rules(), roster), Identity.generate(), Summer(0), folder=None)
+        ProtocolClient(Manifest(Aggregation(), roster), Identity.generate(), Summer(0), folder=None)

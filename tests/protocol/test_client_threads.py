@@ -11,9 +11,9 @@ from summing import Sites, Summer, statement
 from securefed.dp.events import Gaussian
 from securefed.dp.ledger import Ledger, Policy
 from securefed.errors import RunError
-from securefed.protocol.client import Client
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.client import ProtocolClient
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 
 PRIVATE = Query("step", (Segment(5, 4.0),), Gaussian(50.0), 1.0, distributed=True)
 
@@ -33,7 +33,9 @@ def test_threads_that_share_a_ledger_lose_no_charge_and_count_none_twice(tmp_pat
 
 
 def test_asyncio_may_deliver_every_request_twice_at_once(tmp_path):
-    sites = Sites(tmp_path, Rules(), ledger=lambda name: Ledger(tmp_path / name, Policy(8)), query=PRIVATE)
+    sites = Sites(
+        tmp_path, Aggregation(), ledger=lambda name: Ledger(tmp_path / name, Policy(8)), query=PRIVATE
+    )
 
     async def drive():
         while requests := list(sites.coordinator.requests().items()):
@@ -48,7 +50,7 @@ def test_asyncio_may_deliver_every_request_twice_at_once(tmp_path):
 
 
 def test_close_waits_for_the_step_under_way(tmp_path, monkeypatch):
-    sites = Sites(tmp_path, Rules())
+    sites = Sites(tmp_path, Aggregation())
     request, client, contribute = sites.until(1, "upload")["c0"], sites.clients["c0"], Summer.contribute
     closer = threading.Thread(target=client.close)
 
@@ -58,14 +60,14 @@ def test_close_waits_for_the_step_under_way(tmp_path, monkeypatch):
         return contribute(learner)
 
     monkeypatch.setattr(Summer, "contribute", interrupted)
-    assert statement(client.handle(request), sites.charter).kind == "upload"
+    assert statement(client.handle(request), sites.manifest).kind == "upload"
     closer.join()
     client.handle(request)
     assert str(client.error) == "this client is closed"
 
 
 def test_on_round_may_read_the_client_from_any_thread_and_not_drive_it(tmp_path):
-    sites, seen = Sites(tmp_path, Rules()), []
+    sites, seen = Sites(tmp_path, Aggregation()), []
 
     def look():
         return client.round, client.done, client.ended, client.forced, client.run is None
@@ -77,7 +79,7 @@ def test_on_round_may_read_the_client_from_any_thread_and_not_drive_it(tmp_path)
             with pytest.raises(RunError, match="inside its own on_round"):
                 call()
 
-    client = Client(sites.charter, sites.identities["c0"], Summer(0), folder=None, on_round=on_round)
+    client = ProtocolClient(sites.manifest, sites.identities["c0"], Summer(0), folder=None, on_round=on_round)
     sites.clients["c0"] = client
     sites.until()
     assert seen == [(round, False, None, 0, False) for round in (1, 1, 2, 2, 3, 3)]

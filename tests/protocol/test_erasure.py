@@ -11,13 +11,15 @@ from summing import Sites, Summer, summers
 from securefed.audit.drill_stage import with_other_sum
 from securefed.crypto.keys import ExchangeKey
 from securefed.files import client_folder
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.refusals import Ended
-from securefed.protocol.rules import Rules
 from securefed.protocol.store import CLIENT_FILE, Store
 from securefed.transport.inprocess import Simulation
 
 SCHEMES = pytest.mark.parametrize(
-    "rules", [Rules(), Rules(dropouts=1, accept_exposure=True), Rules(scheme="ckks")], ids=str
+    "rules",
+    [Aggregation(), Aggregation(dropouts=1, accept_exposure=True), Aggregation(scheme="ckks")],
+    ids=str,
 )
 
 
@@ -83,7 +85,7 @@ def test_a_run_that_is_over_keeps_no_key(rules, finished, tmp_path):
 
 
 def test_a_sum_that_does_not_decrypt_leaves_no_key_in_its_error(tmp_path):
-    sites = Sites(tmp_path, Rules(scheme="ckks"))
+    sites = Sites(tmp_path, Aggregation(scheme="ckks"))
     keys, client = keys_until(sites, 1, "upload"), sites.clients["c0"]
     client.handle(with_other_sum(sites.coordinator.requests()["c0"], lambda honest: honest[::-1]))
     assert isinstance(client.error, Ended)
@@ -95,7 +97,7 @@ def test_a_folder_that_ended_with_its_keys_loses_them_when_it_is_opened(rules, t
     sites = Sites(tmp_path, rules)
     keys = keys_until(sites, 1, "upload")
     sites.clients["c0"].close()
-    with closing(Store(client_folder(tmp_path, "c0") / CLIENT_FILE, sites.charter, durable=True)) as store:
+    with closing(Store(client_folder(tmp_path, "c0") / CLIENT_FILE, sites.manifest, durable=True)) as store:
         memory = msgpack.unpackb(store["memory"], strict_map_key=False)
         store.put("memory", msgpack.packb(memory | {"ended": ["Fork", "shown two sums"]}))
         store.commit()
@@ -108,7 +110,7 @@ def test_a_folder_that_ended_with_its_keys_loses_them_when_it_is_opened(rules, t
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_client_without_a_folder_keeps_no_key_once_it_is_closed_or_has_failed(fails, monkeypatch):
-    simulation = Simulation(Rules(), summers(3))
+    simulation = Simulation(Aggregation(), summers(3))
     for _ in range(2):
         simulation.exchange()
     keys = keys_of(client := simulation.clients["c0"])

@@ -14,17 +14,17 @@ from securefed.dp.ledger import Ledger, Policy
 from securefed.errors import InputError, RunError
 from securefed.files import client_folder
 from securefed.protocol import messages, refusals
-from securefed.protocol.charter import Charter
-from securefed.protocol.client import Client
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.client import ProtocolClient
+from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.store import CLIENT_FILE, Store
 from securefed.protocol.transcript import Transcript
 from securefed.protocol.witness import Witness
 from securefed.transport.inprocess import simulate
 
-RECOVERY = Rules(dropouts=1, accept_exposure=True)
+RECOVERY = Aggregation(dropouts=1, accept_exposure=True)
 PRIVATE = Query("step", (Segment(7, 4.0),), Gaussian(20.0), clip=1.0, distributed=True)
 
 
@@ -34,12 +34,21 @@ class Killed(BaseException):
 
 def private_sites(folder, cap=10.0):
     return Sites(
-        folder, Rules(), ledger=lambda name: Ledger(folder / f"{name}.ledger", Policy(cap)), query=PRIVATE
+        folder,
+        Aggregation(),
+        ledger=lambda name: Ledger(folder / f"{name}.ledger", Policy(cap)),
+        query=PRIVATE,
     )
 
 
 @pytest.mark.parametrize(
-    "rules", [Rules(), RECOVERY, Rules(scheme="ckks"), Rules(cohorts=2, colluders=0, accept_exposure=True)]
+    "rules",
+    [
+        Aggregation(),
+        RECOVERY,
+        Aggregation(scheme="ckks"),
+        Aggregation(cohorts=2, colluders=0, accept_exposure=True),
+    ],
 )
 def test_kills_before_and_after_any_commit_lose_nothing(rules, tmp_path, monkeypatch):
     expected, chance, commit = summers(4), random.Random(1), Store.commit
@@ -64,7 +73,7 @@ def test_kills_before_and_after_any_commit_lose_nothing(rules, tmp_path, monkeyp
         name = running = chance.choice(list(requests))
         try:
             reply = sites.clients[name].handle(requests[name])
-            assert sent.setdefault(statement(reply, sites.charter)[:3], reply) == reply
+            assert sent.setdefault(statement(reply, sites.manifest)[:3], reply) == reply
             running = None
             sites.coordinator.receive(reply)
             if chance.random() < 0.1:
@@ -84,7 +93,7 @@ def test_kills_before_and_after_any_commit_lose_nothing(rules, tmp_path, monkeyp
 
 def test_a_restart_does_not_allow_a_second_upload_or_the_other_share(tmp_path):
     for rules, stage, refusal in (
-        (Rules(), "upload", refusals.SecondUpload),
+        (Aggregation(), "upload", refusals.SecondUpload),
         (RECOVERY, "reveal", refusals.BothShares),
     ):
         sites = Sites(tmp_path / stage, rules)
@@ -102,7 +111,7 @@ def test_a_restart_does_not_allow_a_second_upload_or_the_other_share(tmp_path):
 
 
 def test_a_failed_decryption_ends_the_run_for_good(tmp_path):
-    sites = Sites(tmp_path, Rules(scheme="ckks"))
+    sites = Sites(tmp_path, Aggregation(scheme="ckks"))
     request = sites.until(1, "upload")["c0"]
     for attempt in (with_other_sum(request, lambda honest: honest[::-1]), request):
         sites.restart("c0")
@@ -113,7 +122,7 @@ def test_a_failed_decryption_ends_the_run_for_good(tmp_path):
 @pytest.mark.parametrize("scheme", ["mask", "ckks"])
 @pytest.mark.parametrize("failure", [RunError("training diverged"), Killed()])
 def test_a_restart_gives_no_second_try_with_another_sum(scheme, failure, tmp_path, monkeypatch):
-    sites = Sites(tmp_path, Rules(scheme=scheme))
+    sites = Sites(tmp_path, Aggregation(scheme=scheme))
     request = sites.until(1, "upload")["c0"]
 
     def fail(_):
@@ -167,10 +176,10 @@ def test_a_client_that_caught_up_is_not_lost_when_the_coordinator_forgets_it(tmp
 
 
 def test_two_processes_on_one_folder_make_one_upload(tmp_path):
-    sites = Sites(tmp_path, Rules(), query=PRIVATE)
+    sites = Sites(tmp_path, Aggregation(), query=PRIVATE)
     request, twin = sites.until(1, "upload")["c0"], sites.build("c0")
     sites.clients["c0"].handle(request)
-    assert statement(twin.handle(request), sites.charter).kind == "stop"
+    assert statement(twin.handle(request), sites.manifest).kind == "stop"
     twin = sites.build("c0")
     sites.until(3, "upload")
     twin.handle(b"junk")
@@ -181,7 +190,7 @@ def test_two_processes_on_one_folder_make_one_upload(tmp_path):
 
 
 def test_state_that_is_set_back_does_not_set_back_the_record(tmp_path):
-    sites = Sites(tmp_path, Rules(), query=PRIVATE)
+    sites = Sites(tmp_path, Aggregation(), query=PRIVATE)
     request = sites.until(1, "upload")["c0"]
     with closing(sqlite3.connect(client_folder(tmp_path, "c0") / CLIENT_FILE)) as db:
         earlier = db.execute("SELECT * FROM state").fetchall()
@@ -226,34 +235,36 @@ def test_only_a_witness_stops_a_restored_folder_from_contradicting_itself(stage,
     for _ in range(2):
         second = sites.clients["c0"].handle(request)
         assert second != first
-        assert statement(second, sites.charter).kind == ("stop" if witnessed else stage)
+        assert statement(second, sites.manifest).kind == ("stop" if witnessed else stage)
         assert isinstance(sites.clients["c0"].error, refusals.SetBack) == witnessed
         sites.restart("c0")
 
 
 @pytest.mark.parametrize("scheme", ["mask", "ckks"])
 def test_a_restored_folder_gives_no_second_try_with_another_sum(scheme, tmp_path, monkeypatch):
-    sites = Sites(tmp_path, Rules(scheme=scheme), witnessed=True)
+    sites = Sites(tmp_path, Aggregation(scheme=scheme), witnessed=True)
     request = sites.until(1, "upload")["c0"]
     with monkeypatch.context() as patch:
         patch.setattr(Summer, "absorb", lambda *_: 1 / 0)
-        assert statement(answer_and_restore(sites, with_other_sum(request)), sites.charter).kind == "stop"
+        assert statement(answer_and_restore(sites, with_other_sum(request)), sites.manifest).kind == "stop"
     sites.clients["c0"].handle(request)
     assert isinstance(sites.clients["c0"].error, refusals.SetBack)
     assert sites.learners["c0"].totals == []
 
 
 def test_a_witness_stays_where_it_is_when_the_working_directory_changes(tmp_path, monkeypatch):
-    sites = Sites(tmp_path, Rules())
+    sites = Sites(tmp_path, Aggregation())
     monkeypatch.chdir(tmp_path)
-    client = Client(sites.charter, sites.identities["c0"], Summer(0), folder=None, witness=Path("sent"))
+    client = ProtocolClient(
+        sites.manifest, sites.identities["c0"], Summer(0), folder=None, witness=Path("sent")
+    )
     monkeypatch.chdir(tmp_path / "coordinator")
     client.handle(sites.coordinator.requests()["c0"])
     assert client.error is None
 
 
 def test_a_restored_folder_that_repeats_itself_goes_on(tmp_path):
-    sites = Sites(tmp_path, Rules(), witnessed=True)
+    sites = Sites(tmp_path, Aggregation(), witnessed=True)
     answer_and_restore(sites, sites.until(1, "upload")["c0"])
     sites.until()
     assert sites.clients["c0"].done
@@ -288,7 +299,7 @@ def test_nothing_leaves_past_the_cap_or_without_a_charge(tmp_path):
     sites = private_sites(tmp_path, cap=0.01)
     request = sites.until(0, "upload")["c0"]
     for _ in range(2):
-        assert statement(sites.clients["c0"].handle(request), sites.charter).kind == "stop"
+        assert statement(sites.clients["c0"].handle(request), sites.manifest).kind == "stop"
         assert "above its cap" in str(sites.clients["c0"].error)
         sites.restart("c0")
     with pytest.raises(InputError, match="without a charge"):
@@ -296,7 +307,7 @@ def test_nothing_leaves_past_the_cap_or_without_a_charge(tmp_path):
 
 
 def test_a_finished_client_keeps_no_key_of_the_run(tmp_path):
-    sites = Sites(tmp_path, Rules(scheme="ckks"))
+    sites = Sites(tmp_path, Aggregation(scheme="ckks"))
     sites.until(1, "upload")
     client = sites.clients["c0"]
     secrets = client._memory.exchange_key, client._replica.keyring.secret[:64]
@@ -308,12 +319,12 @@ def test_a_finished_client_keeps_no_key_of_the_run(tmp_path):
 
 
 def test_a_folder_of_another_plan_or_kind_is_refused(tmp_path):
-    sites = Sites(tmp_path, Rules())
-    other = Charter(Rules(colluders=0), {name: own.public for name, own in sites.identities.items()})
+    sites = Sites(tmp_path, Aggregation())
+    other = Manifest(Aggregation(colluders=0), {name: own.public for name, own in sites.identities.items()})
     with pytest.raises(InputError, match=r"rules\.colluders is 0 here and 1 there"):
-        Coordinator(other, folder=tmp_path / "coordinator")
+        ProtocolCoordinator(other, folder=tmp_path / "coordinator")
     with pytest.raises(InputError, match="earlier run"):
-        simulate(Rules(), summers(4), plan=b"{}", folder=tmp_path)
+        simulate(Aggregation(), summers(4), plan=b"{}", folder=tmp_path)
     (tmp_path / "transcript.sqlite").write_text("not a database, but long enough to be taken for one")
     with pytest.raises(InputError, match="not a database"):
-        Coordinator(other, folder=tmp_path)
+        ProtocolCoordinator(other, folder=tmp_path)

@@ -8,11 +8,11 @@ from summing import Summer, statement, summers, true_sum
 
 from securefed.errors import InputError, RunError
 from securefed.protocol import messages
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
-from securefed.protocol.rules import Rules
 from securefed.transport.inprocess import Simulation, run_alone, simulate
 
-RECOVERY = Rules(dropouts=2, accept_exposure=True)
+RECOVERY = Aggregation(dropouts=2, accept_exposure=True)
 STAGES = ("keys", "upload", "confirm", "reveal", "close", "finish")
 
 
@@ -24,8 +24,8 @@ def totals(learners):
 @pytest.mark.parametrize(
     ("rules", "set_up", "each_round"),
     [
-        (Rules(), 1, 1),
-        (Rules(scheme="ckks"), 2, 1),
+        (Aggregation(), 1, 1),
+        (Aggregation(scheme="ckks"), 2, 1),
         (RECOVERY, 1, 4),
         (RECOVERY.model_copy(update={"scheme": "plain"}), 1, 4),
     ],
@@ -33,7 +33,7 @@ def totals(learners):
 def test_every_scheme_follows_plain_bit_for_bit(rules, set_up, each_round, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plain, hidden, seen = summers(6), summers(6), []
-    simulate(Rules(scheme="plain"), plain, plan=b"{}")
+    simulate(Aggregation(scheme="plain"), plain, plan=b"{}")
     summary = simulate(rules, hidden, plan=b"{}", on_round=lambda round, query: seen.append(round))
     assert totals(hidden) == totals(plain)
     assert np.array_equal(hidden["c0"].totals[2], true_sum(hidden, 2))
@@ -61,7 +61,9 @@ def test_clients_vanish_at_any_stage_and_catch_up(schedule):
         assert np.array_equal(learners["c0"].totals[round], true_sum(learners, round, stayed))
 
 
-@pytest.mark.parametrize(("rules", "stage"), [(Rules(), "upload"), *((RECOVERY, s) for s in STAGES[:3])])
+@pytest.mark.parametrize(
+    ("rules", "stage"), [(Aggregation(), "upload"), *((RECOVERY, s) for s in STAGES[:3])]
+)
 def test_too_many_dropouts_pause_the_run_with_nothing_revealed(rules, stage):
     learners, replies = summers(6), []
     gone = tuple(learners)[: rules.dropouts + 1]
@@ -69,7 +71,7 @@ def test_too_many_dropouts_pause_the_run_with_nothing_revealed(rules, stage):
         with pytest.raises(RunError, match=f"round 1 is paused in the {stage} stage.*'c0'"):
             simulation.run(lambda name, *moment: name in gone and moment == (1, stage))
         assert simulation.coordinator.missing == gone
-        assert ("reveal", 1) not in {statement(reply, simulation.charter)[:2] for reply in replies}
+        assert ("reveal", 1) not in {statement(reply, simulation.manifest)[:2] for reply in replies}
         simulation.run()
     assert np.array_equal(learners["c0"].totals[1], true_sum(learners, 1))
 
@@ -96,7 +98,7 @@ def test_a_long_absence_is_made_up_in_several_requests(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"scheme": "ckks"}, {"dropouts": 1}])
 def test_cohorts_take_turns_and_everyone_gets_every_sum(options):
     learners = summers(9, rounds=5)
-    simulate(Rules(cohorts=2, accept_exposure=True, **options), learners, plan=b"{}")
+    simulate(Aggregation(cohorts=2, accept_exposure=True, **options), learners, plan=b"{}")
     totals(learners)
     assert (list(learners["c0"].sent), list(learners["c1"].sent)) == ([0, 2, 4], [1, 3])
     for round in range(5):
@@ -112,24 +114,24 @@ def test_a_replica_that_is_off_in_the_last_bit_does_not_stop_the_run(scheme):
 
     learners = summers(3, query=Query("step", (Segment(5, 4.0),)))
     learners["c1"] = OtherHardware(1, query=Query("step", (Segment(5, float(np.nextafter(4.0, 0))),)))
-    assert simulate(Rules(scheme=scheme), learners, plan=b"{}").rounds == 3
+    assert simulate(Aggregation(scheme=scheme), learners, plan=b"{}").rounds == 3
     assert np.array_equal(learners["c0"].totals[2], true_sum(learners, 2))
 
 
 @pytest.mark.parametrize("other", [{"query": Query("step", (Segment(8, 4.0),))}, {"rounds": 2}])
 def test_clients_that_describe_different_sums_stop_the_run(other):
     with pytest.raises(RunError, match=r"different sums|close message"):
-        simulate(Rules(), summers(3) | {"c1": Summer(1, **other)}, plan=b"{}")
+        simulate(Aggregation(), summers(3) | {"c1": Summer(1, **other)}, plan=b"{}")
 
 
 def test_dropouts_without_privacy_must_be_accepted_by_name():
     with pytest.raises(InputError, match="accept_exposure"):
-        simulate(Rules(dropouts=1), summers(4), plan=b"{}")
+        simulate(Aggregation(dropouts=1), summers(4), plan=b"{}")
 
 
 def test_the_coordinator_adds_uploads_as_they_come():
     length = 100_000
-    with Simulation(Rules(), summers(12, query=Query("big", (Segment(length, 4.0),)))) as simulation:
+    with Simulation(Aggregation(), summers(12, query=Query("big", (Segment(length, 4.0),)))) as simulation:
         simulation.exchange()
         replies = [
             simulation.clients[name].handle(ask) for name, ask in simulation.coordinator.requests().items()

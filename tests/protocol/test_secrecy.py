@@ -11,9 +11,9 @@ from securefed.crypto.shamir import SHARE_BYTES
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import Noise
 from securefed.protocol import messages
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.refusals import ClientStopped, OutOfRange
-from securefed.protocol.rules import Rules
 from securefed.transport.inprocess import Simulation, simulate
 
 LENGTH = 4000
@@ -32,7 +32,7 @@ def watched(rules, learners):
     replies = {}
 
     def tap(name, request, reply):
-        replies[name, *statement(reply, simulation.charter)[:2]] = reply
+        replies[name, *statement(reply, simulation.manifest)[:2]] = reply
 
     simulation = Simulation(rules, learners, tap=tap)
     return simulation, replies
@@ -52,7 +52,7 @@ def unrelated(guess, truth):
 def test_equal_vectors_leave_as_unrelated_uniform_bytes(options, precision):
     query = Query("step", (Segment(LENGTH // 4, 4.0, precision),))
     learners = {f"c{index}": Constant(index, rounds=2, query=query) for index in range(4)}
-    simulation, replies = watched(Rules(accept_exposure=True, **options), learners)
+    simulation, replies = watched(Aggregation(accept_exposure=True, **options), learners)
     simulation.run()
     first, second = (np.frombuffer(payload(replies["c0", "upload", round]), np.uint8) for round in (0, 1))
     hidden = options.get("scheme") != "plain"
@@ -61,7 +61,7 @@ def test_equal_vectors_leave_as_unrelated_uniform_bytes(options, precision):
 
 def test_a_colluders_masks_do_not_uncover_an_upload():
     learners = summers(3, rounds=1, query=LONG)
-    simulation, replies = watched(Rules(), learners)
+    simulation, replies = watched(Aggregation(), learners)
     simulation.exchange()
     simulation.exchange()
     tally = Tally(Shape(LENGTH))
@@ -70,12 +70,12 @@ def test_a_colluders_masks_do_not_uncover_an_upload():
     for colluder in ("c1", "c2"):  # the second is the control: all the others together do uncover it
         session, upload = (
             simulation.clients[colluder]._session,
-            statement(replies["c0", "upload", 0], simulation.charter),
+            statement(replies["c0", "upload", 0], simulation.manifest),
         )
         masking.apply(
             tally,
             masking.pairwise(
-                session.place, {0: session.pair_secrets[0]}, session.pad_context(upload.subject)
+                session.index, {0: session.pair_secrets[0]}, session.pad_context(upload.subject)
             ),
         )
         outcomes.append(unrelated(tally.narrow.view(np.int32), learners["c0"].sent[0]))
@@ -85,13 +85,13 @@ def test_a_colluders_masks_do_not_uncover_an_upload():
 def test_a_late_upload_stays_hidden_from_whoever_has_its_mask_key():
     """The coordinator gets that key by saying that the client has vanished."""
     learners = summers(4, rounds=1, query=LONG)
-    simulation, replies = watched(Rules(dropouts=1, accept_exposure=True), learners)
+    simulation, replies = watched(Aggregation(dropouts=1, accept_exposure=True), learners)
     for _ in range(3):
         simulation.exchange()
     upload, session = replies["c0", "upload", 0], simulation.clients["c0"]._session
-    context = session.pad_context(statement(upload, simulation.charter).subject)
+    context = session.pad_context(statement(upload, simulation.manifest).subject)
     offers = {
-        peer: statement(replies[f"c{peer}", "keys", 0], simulation.charter).subject for peer in (1, 2, 3)
+        peer: statement(replies[f"c{peer}", "keys", 0], simulation.manifest).subject for peer in (1, 2, 3)
     }
     secrets = session.agree(ExchangeKey(session.memory.mask_key, 0), offers)
     tally = Tally(Shape(LENGTH))
@@ -103,7 +103,7 @@ def test_a_late_upload_stays_hidden_from_whoever_has_its_mask_key():
 
 
 def test_it_takes_all_but_the_dropouts_to_put_a_clients_secrets_together():
-    simulation = Simulation(Rules(dropouts=2, colluders=2, accept_exposure=True), summers(7))
+    simulation = Simulation(Aggregation(dropouts=2, colluders=2, accept_exposure=True), summers(7))
     for _ in range(3):
         simulation.exchange()
     memories = [client._memory for client in simulation.clients.values()]
@@ -115,7 +115,7 @@ def test_it_takes_all_but_the_dropouts_to_put_a_clients_secrets_together():
 
 
 def test_a_colluder_cannot_read_a_ckks_secret_from_the_set_up():
-    simulation, replies = watched(Rules(scheme="ckks"), summers(3))
+    simulation, replies = watched(Aggregation(scheme="ckks"), summers(3))
     simulation.exchange()
     simulation.exchange()
     victim, tally = simulation.clients["c0"]._replica.keyring, Tally(Shape(DEGREE))
@@ -125,18 +125,18 @@ def test_a_colluder_cannot_read_a_ckks_secret_from_the_set_up():
         assert unrelated(tally.narrow.view(np.int32), victim.coefficients)
         session = simulation.clients[colluder]._session
         context = session.pad_context(messages.NOTHING)
-        masking.apply(tally, masking.pairwise(session.place, {0: session.pair_secrets[0]}, context))
+        masking.apply(tally, masking.pairwise(session.index, {0: session.pair_secrets[0]}, context))
     assert np.array_equal(tally.narrow.view(np.int32), victim.coefficients)
 
 
 def test_a_ckks_upload_does_not_open_with_all_that_another_client_knows():
     learners = summers(3, rounds=1, query=LONG)
-    simulation, replies = watched(Rules(scheme="ckks"), learners)
+    simulation, replies = watched(Aggregation(scheme="ckks"), learners)
     for _ in range(3):
         simulation.exchange()
     upload = replies["c0", "upload", 0]
     victim, colluder = (simulation.clients[name]._replica.keyring for name in ("c0", "c1"))
-    seed = simulation.clients["c1"]._session.pad_context(statement(upload, simulation.charter).subject)
+    seed = simulation.clients["c1"]._session.pad_context(statement(upload, simulation.manifest).subject)
 
     def opened(key):
         ((_, pad),) = ckks._pads(LENGTH, key, seed, with_error=False)
@@ -149,7 +149,7 @@ def test_a_ckks_upload_does_not_open_with_all_that_another_client_knows():
 
 
 def test_under_ckks_the_coordinator_gets_no_key_no_sum_and_no_grid():
-    simulation, replies = watched(Rules(scheme="ckks"), summers(3, rounds=1, query=LONG))
+    simulation, replies = watched(Aggregation(scheme="ckks"), summers(3, rounds=1, query=LONG))
     for _ in range(3):
         simulation.exchange()
     assert looks_uniform(simulation.coordinator.requests()["c0"][-6 * LENGTH :])
@@ -159,7 +159,7 @@ def test_under_ckks_the_coordinator_gets_no_key_no_sum_and_no_grid():
     assert looks_uniform(summed_key.tobytes())
     upload = replies["c0", "upload", 0]
     assert messages.read_frame(upload[messages.STATEMENT_BYTES :]).fields["grids"] is None
-    assert statement(upload, simulation.charter).subject != simulation.clients["c0"]._replica.release.digest
+    assert statement(upload, simulation.manifest).subject != simulation.clients["c0"]._replica.release.digest
 
 
 def test_under_ckks_wide_values_do_not_show_their_carries(monkeypatch):
@@ -174,18 +174,18 @@ def test_under_ckks_wide_values_do_not_show_their_carries(monkeypatch):
     query = Query("step", (Segment(200, 2.0**40, 1.0),))
     learners = {f"c{index}": Constant(index, rounds=1, query=query) for index in range(3)}
     learners["c0"].value, learners["c1"].value = -1.0, 1.0
-    simulate(Rules(scheme="ckks"), learners, plan=b"{}")
+    simulate(Aggregation(scheme="ckks"), learners, plan=b"{}")
     assert not learners["c0"].totals[0].any()
     assert len(np.unique(opened[0][1])) > 1
 
 
 @pytest.mark.parametrize(("scheme", "dropouts"), [("mask", 0), ("mask", 1), ("ckks", 0)])
 def test_keys_are_new_for_each_run_and_mask_keys_for_each_round(scheme, dropouts):
-    rules, subjects, uploads = Rules(scheme=scheme, dropouts=dropouts, accept_exposure=True), [], set()
+    rules, subjects, uploads = Aggregation(scheme=scheme, dropouts=dropouts, accept_exposure=True), [], set()
     identities = Simulation(rules, summers(4)).identities
 
     def tap(name, request, reply):
-        signed = statement(reply, simulation.charter)
+        signed = statement(reply, simulation.manifest)
         subjects.extend([signed.subject] * (signed.kind in ("hello", "keys")))
         uploads.update([payload(reply)[:16]] * (signed.kind == "upload"))
 
@@ -201,7 +201,7 @@ def test_an_error_at_a_client_reaches_the_coordinator_without_its_text():
         def contribute(self):
             raise KeyError("engine 17 of plant-a")
 
-    simulation = Simulation(Rules(), summers(3) | {"c1": Broken(1)})
+    simulation = Simulation(Aggregation(), summers(3) | {"c1": Broken(1)})
     simulation.exchange()
     client, request = simulation.clients["c1"], simulation.coordinator.requests()["c1"]
     reply = client.handle(request)
@@ -216,7 +216,7 @@ def test_a_value_out_of_range_is_an_error_only_without_privacy(value):
     def run(query):
         learners = {f"c{index}": Constant(index, rounds=1, query=query) for index in range(3)}
         learners["c1"].value = value
-        return simulate(Rules(), learners, plan=b"{}").forced, learners["c0"].totals[0].tolist()
+        return simulate(Aggregation(), learners, plan=b"{}").forced, learners["c0"].totals[0].tolist()
 
     with pytest.raises(OutOfRange, match="outside the bound of 4"):
         run(Query("step", (Segment(2, 4.0),)))
@@ -240,7 +240,7 @@ def test_the_sum_carries_full_noise_without_the_colluders_share(options, distrib
     learners = {f"c{index}": Constant(index, rounds=1, query=query) for index in range(6)}
     gone = list(learners)[: options.get("dropouts", 0)]
     summary = simulate(
-        Rules(**options),
+        Aggregation(**options),
         learners,
         plan=b"{}",
         noise=lambda name: Noise(int(name[1:])),

@@ -15,14 +15,14 @@ from securefed.dp.events import Gaussian
 from securefed.errors import RunError, SecureFedError
 from securefed.files import client_folder
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Query, Segment
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.release import payload_bytes
-from securefed.protocol.rules import Rules
 from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, Store, read_only
 
-CHARTER = Charter(Rules(), {name: Identity.generate().public for name in "abc"})
+CHARTER = Manifest(Aggregation(), {name: Identity.generate().public for name in "abc"})
 PRIVATE = Query("step", (Segment(7, 4.0),), Gaussian(2.0), clip=1.0)
 FLIPS = 300
 
@@ -104,7 +104,7 @@ def test_a_read_only_folder_is_read_whole_without_making_a_file(in_use, tmp_path
 
 
 def test_the_coordinator_says_that_a_client_has_lost_its_folder(tmp_path):
-    sites = Sites(tmp_path, Rules())
+    sites = Sites(tmp_path, Aggregation())
     request = sites.until(1, "upload")["c0"]
     sites.clients["c0"].close()
     shutil.rmtree(client_folder(tmp_path, "c0"))
@@ -117,7 +117,7 @@ def test_the_coordinator_says_that_a_client_has_lost_its_folder(tmp_path):
 
 @pytest.mark.parametrize("party", ["c0", None], ids=["client", "coordinator"])
 def test_a_flipped_bit_is_named_or_changes_nothing(party, tmp_path):
-    sites = Sites(tmp_path, Rules(dropouts=1), query=PRIVATE)
+    sites = Sites(tmp_path, Aggregation(dropouts=1), query=PRIVATE)
     requests = sites.until(1, "reveal")
     sites.clients["c0"].handle(requests["c0"])
     (sites.clients[party] if party else sites.coordinator).close()
@@ -131,7 +131,7 @@ def test_a_flipped_bit_is_named_or_changes_nothing(party, tmp_path):
         path.parent.mkdir()
         path.write_bytes(content)
         if party is None:
-            with Coordinator(sites.charter, folder=path.parent) as coordinator:
+            with ProtocolCoordinator(sites.manifest, folder=path.parent) as coordinator:
                 return coordinator.requests()
         with sites.build(party, learner := Summer(0, query=PRIVATE)) as client:
             reply = client.handle(requests[party])
@@ -140,15 +140,15 @@ def test_a_flipped_bit_is_named_or_changes_nothing(party, tmp_path):
             return reply, client.charges, learner.save()
 
     expected = resumed(sound)
-    for place in chance.choices([at for at, byte in enumerate(sound) if byte or at % 4096 < 120], k=FLIPS):
+    for index in chance.choices([at for at, byte in enumerate(sound) if byte or at % 4096 < 120], k=FLIPS):
         content = bytearray(sound)
-        content[place] ^= 1 << chance.randrange(8)
+        content[index] ^= 1 << chance.randrange(8)
         try:
-            assert resumed(content) == expected, place
+            assert resumed(content) == expected, index
         except SecureFedError as error:
             message, named = str(error), named + 1
         else:
             continue
-        assert message.startswith(f"{path} is damaged"), place
+        assert message.startswith(f"{path} is damaged"), index
         assert "\n" not in message
     assert named > 20

@@ -8,9 +8,9 @@ from securefed.dp.events import Gaussian
 from securefed.errors import InputError
 from securefed.files import client_folder
 from securefed.protocol import coordinator, messages, refusals
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.release import Release
-from securefed.protocol.rules import Rules
 from securefed.protocol.transcript import Transcript
 from securefed.transport.inprocess import simulate
 
@@ -18,7 +18,9 @@ PRIVATE = Query("step", (Segment(7, 4.0),), Gaussian(2.0, 0.5, 3), clip=1.0)
 
 
 def transcript_of(folder, rules=None, away=None, **options):
-    simulate(rules or Rules(), summers(4, **options), plan=b'{"name": "test"}', folder=folder, away=away)
+    simulate(
+        rules or Aggregation(), summers(4, **options), plan=b'{"name": "test"}', folder=folder, away=away
+    )
     return Transcript(folder / "coordinator")
 
 
@@ -40,12 +42,12 @@ def test_an_outsider_can_verify_and_class_a_whole_run(options, payloads, tmp_pat
     def away(name, round, stage):
         return "dropouts" in options and (name, round, stage) == ("c1", 1, "upload")
 
-    transcript = transcript_of(tmp_path, Rules(**options), away, query=PRIVATE)
+    transcript = transcript_of(tmp_path, Aggregation(**options), away, query=PRIVATE)
     verified = transcript.verify()
     assert (verified.problems, verified.rounds, verified.closed) == ((), 3, True)
     classes = {kind for entry in transcript.entries() for kind in transcript.classes(entry).values()}
     assert classes == {"public", "public key", *payloads}
-    assert transcript.charter.plan == {"name": "test"}
+    assert transcript.manifest.plan == {"name": "test"}
     assert transcript.charges()["c0"] == (PRIVATE.charge,) * (2 if "cohorts" in options else 3)
     comparison = transcript.compare(client_folder(tmp_path, "c1"))
     assert comparison.matching > 3
@@ -71,7 +73,7 @@ def test_an_outsider_can_verify_and_class_a_whole_run(options, payloads, tmp_pat
         ("DELETE FROM messages WHERE kind = 'upload' AND round = 1 AND sender = 2", refusals.Forgery),
         ("DELETE FROM messages WHERE round = 1", refusals.Malformed),
         ("DELETE FROM messages WHERE kind = 'hello' AND sender = 0", refusals.Malformed),
-        ("UPDATE charter SET document = replace(document, 'test', 'best')", refusals.Replay),
+        ("UPDATE manifest SET document = replace(document, 'test', 'best')", refusals.Replay),
     ],
 )
 def test_an_altered_transcript_is_caught(change, refusal, tmp_path):
@@ -121,7 +123,7 @@ def test_a_field_that_the_protocol_does_not_know_is_kept_and_shown(tmp_path, mon
 @pytest.mark.parametrize(("keep", "rounds"), [("sample", [0, 1, 2, 3, 4, 5, 8, 9]), ("all", list(range(12)))])
 def test_past_its_budget_the_transcript_keeps_a_sample_of_payloads(keep, rounds, tmp_path, monkeypatch):
     monkeypatch.setattr(coordinator, "PAYLOAD_BUDGET", 300)
-    transcript = transcript_of(tmp_path, Rules(transcript=keep), rounds=12)
+    transcript = transcript_of(tmp_path, Aggregation(transcript=keep), rounds=12)
     assert [entry.round for entry in transcript.entries("upload") if entry.payload] == sorted(rounds * 4)
     assert transcript.verify().problems == ()
 

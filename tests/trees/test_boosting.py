@@ -10,15 +10,15 @@ from small_fleets import same_tensors, sum_to_the_end
 from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.settings import Growing, Privacy
+from securefed.learning.settings import Privacy, TreeSettings
 from securefed.learning.trees.bins import Quantiles
-from securefed.learning.trees.boosting import Rows
+from securefed.learning.trees.boosting import LabelledRows
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.learning.trees.learners import tree_learner
-from securefed.protocol.rules import Rules
+from securefed.protocol.aggregation import Aggregation
 from securefed.transport.inprocess import run_alone, simulate
 
-SMALL = Growing(rounds=3, depth=3, bins=8, learning_rate=0.5, feature_share=0.8)
+SMALL = TreeSettings(rounds=3, depth=3, bins=8, learning_rate=0.5, feature_share=0.8)
 
 
 def make_data(count, seed=0):
@@ -28,11 +28,11 @@ def make_data(count, seed=0):
     return x, (0.5 + signal / 4).clip(0, 1)
 
 
-def learners_of(x, y, cuts=(), growing=SMALL, privacy=None, rules=None, highest=None):
+def learners_of(x, y, cuts=(), settings=SMALL, privacy=None, rules=None, highest=None):
     arrays = (np.split(array, cuts) for array in (x, y, y if highest is None else highest))
-    parts = [Rows(*part, np.ones(len(part[0]), np.intp)) for part in zip(*arrays, strict=True)]
+    parts = [LabelledRows(*part, np.ones(len(part[0]), np.intp)) for part in zip(*arrays, strict=True)]
     budget = privacy and Budget(privacy, privacy.epsilon, len(parts), max(1, len(parts) - 1))
-    return [tree_learner(rows, growing, budget, subtract=rules is None) for rows in parts]
+    return [tree_learner(rows, settings, budget, subtract=rules is None) for rows in parts]
 
 
 def trained(*data, **options):
@@ -50,7 +50,7 @@ def test_federated_trees_equal_pooled_trees(scheme):
     run_alone(pooled)
     order = np.argsort(y)  # the most unequal split there is
     learners = learners_of(x[order], y[order], [1, 50])
-    summary = simulate(Rules(scheme=scheme), dict(zip("abc", learners, strict=True)), plan=b"{}")
+    summary = simulate(Aggregation(scheme=scheme), dict(zip("abc", learners, strict=True)), plan=b"{}")
     assert summary.rounds == 5 + SMALL.rounds * SMALL.depth
     assert pooled.export()["trees.gain"].any()
     assert all(same_tensors(learner.export(), pooled.export()) for learner in learners)
@@ -71,12 +71,14 @@ def test_sums_stay_exact_over_many_blocks_of_rows():
 
 def test_subtracting_siblings_changes_nothing():
     x, y = make_data(600)
-    assert same_tensors(trained(x, y), trained(x, y, rules=Rules(dropouts=1)))
+    assert same_tensors(trained(x, y), trained(x, y, rules=Aggregation(dropouts=1)))
 
 
 def test_trees_are_as_accurate_as_scikit_learns():
     (x, y), (new_x, new_y) = make_data(3000), make_data(3000, seed=1)
-    ours = Ensemble.found_in(trained(x, y, [1000], Growing(rounds=40, depth=4, bins=32, learning_rate=0.15)))
+    ours = Ensemble.found_in(
+        trained(x, y, [1000], TreeSettings(rounds=40, depth=4, bins=32, learning_rate=0.15))
+    )
     theirs = HistGradientBoostingRegressor(max_iter=40, max_depth=4, max_bins=32, learning_rate=0.15).fit(
         x, y
     )
@@ -100,11 +102,11 @@ def test_the_saved_trees_predict_what_training_saw(privacy):
 def test_a_lower_bound_pulls_predictions_up_but_never_down():
     x, y = make_data(2000)
     bounded = np.arange(len(y)) % 2 == 0
-    lowest, growing = np.where(bounded, y / 2, y), Growing(rounds=25, depth=2, learning_rate=0.5)
-    with_bounds = trained(x, lowest, growing=growing, highest=np.where(bounded, 1, y))
+    lowest, settings = np.where(bounded, y / 2, y), TreeSettings(rounds=25, depth=2, learning_rate=0.5)
+    with_bounds = trained(x, lowest, settings=settings, highest=np.where(bounded, 1, y))
     assert rmse(Ensemble.found_in(with_bounds).predict(x), y) < 0.08
-    assert rmse(Ensemble.found_in(trained(x, lowest, growing=growing)).predict(x), y) > 0.12
-    only_bounds = trained(x, np.full(len(y), 0.9), growing=growing, highest=np.ones(len(y)))
+    assert rmse(Ensemble.found_in(trained(x, lowest, settings=settings)).predict(x), y) > 0.12
+    only_bounds = trained(x, np.full(len(y), 0.9), settings=settings, highest=np.ones(len(y)))
     assert Ensemble.found_in(only_bounds).predict(x).min() > 0.89
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.random import default_rng
 
-from securefed.audit.views import Rig
+from securefed.audit.views import Testbed
 from securefed.audit.watch import NoiseSpy, Sum, watch
 from securefed.dp.accounting import calibrate
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import Noise
 from securefed.experiments.run import Experiment
-from securefed.learning.trainee import Trainee
+from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Query, Vector
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
@@ -30,7 +30,7 @@ class Bench:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self.plan = experiment, experiment.plan
         self.random = default_rng()
-        self.rig = Rig.like(self.plan.aggregation, len(self.plan.clients))
+        self.testbed = Testbed.like(self.plan.aggregation, len(self.plan.clients))
         assets = pooled(experiment.federation.fleets)
         self.assets = [assets[index] for index in self.random.permutation(len(assets))]
 
@@ -73,7 +73,7 @@ class Bench:
 
     def learner(
         self, plan: Plan, assets: Sequence[Asset], name: str = "target", noise: Noise | None = None
-    ) -> Trainee:
+    ) -> Trainer:
         return FleetTask(plan, name, assets, self.experiment.model, noise=noise).learner
 
     def most_assets(self, wanted: int) -> int:
@@ -82,7 +82,7 @@ class Bench:
         return min(wanted, privacy.assets) if privacy and privacy.assets else wanted
 
     @cached_property
-    def opening(self) -> tuple[list[Query], list[Vector], Trainee]:
+    def opening(self) -> tuple[list[Query], list[Vector], Trainer]:
         """The sums up to the first step of training, their totals, and a learner that has absorbed them."""
         learner = self.learner(self.known_plan, self.assets[: self.most_assets(12)])
         queries, totals = [], []

@@ -9,9 +9,9 @@ from securefed.crypto.identity import Identity
 from securefed.dp.events import Gaussian
 from securefed.errors import RunError
 from securefed.protocol import messages
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment, Vector
 from securefed.protocol.messages import STATEMENT_BYTES, Stage
-from securefed.protocol.rules import Rules
 from securefed.transport.inprocess import Simulation
 
 
@@ -40,13 +40,15 @@ class Scene:
     `round` is the victim's second turn, so there is an earlier sum to lie about.
     """
 
-    def __init__(self, rules: Rules, clients: int, identities: Mapping[str, Identity] | None = None) -> None:
+    def __init__(
+        self, rules: Aggregation, clients: int, identities: Mapping[str, Identity] | None = None
+    ) -> None:
         self.rules, self.round = rules, rules.cohorts
         learners = {f"client {place}": _Decoy() for place in range(clients)}
         self.simulation = Simulation(rules, learners, identities=identities)
-        self.charter = self.simulation.charter
-        self.victim = self.charter.names[0]
-        self.cohort = [self.charter.names[place] for place in self.charter.cohort(0)]
+        self.manifest = self.simulation.manifest
+        self.victim = self.manifest.names[0]
+        self.cohort = [self.manifest.names[place] for place in self.manifest.cohort(0)]
         self.first_stage: Stage = "keys" if rules.dropouts else "upload"
 
     def until(self, stage: Stage | None = None, round: int | None = None) -> bytes:
@@ -74,7 +76,7 @@ class Scene:
         return reply[:STATEMENT_BYTES]
 
     def earlier_run(self) -> "Scene":
-        return Scene(self.rules, len(self.charter.names), self.simulation.identities)
+        return Scene(self.rules, len(self.manifest.names), self.simulation.identities)
 
 
 def field(request: bytes, name: str) -> Any:

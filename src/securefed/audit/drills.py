@@ -14,9 +14,9 @@ from securefed.crypto import keys
 from securefed.crypto.identity import Identity
 from securefed.errors import RunError
 from securefed.protocol import messages, refusals
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.messages import NOTHING, SETUP, STATEMENT_BYTES
 from securefed.protocol.refusals import Refusal
-from securefed.protocol.rules import Rules
 
 MOST_CLIENTS = 24  # more only make the drills slower, unless the rules need them
 
@@ -45,14 +45,14 @@ DRILLS: dict[str, Drill] = {}
 Forge = Callable[[Scene], bytes]
 
 
-def run_drills(rules: Rules, clients: int) -> list[Outcome]:
+def run_drills(rules: Aggregation, clients: int) -> list[Outcome]:
     """Run every drill against fresh clients under these rules."""
     rules.check(clients, private=True)
     enough = rules.cohorts * (2 * rules.dropouts + rules.colluders + 2)
     return [run_drill(name, rules, min(clients, max(enough, MOST_CLIENTS))) for name in DRILLS]
 
 
-def run_drill(name: str, rules: Rules, clients: int) -> Outcome:
+def run_drill(name: str, rules: Aggregation, clients: int) -> Outcome:
     drill = DRILLS[name]
     applies = {
         "dropouts": rules.dropouts > 0,
@@ -68,12 +68,12 @@ def run_drill(name: str, rules: Rules, clients: int) -> Outcome:
         return Outcome(name, drill.attempt, "failed", None, str(error), clients)
     victim = scene.simulation.clients[scene.victim]
     reply = victim.handle(forged)
-    kind = messages.read_statement(reply[:STATEMENT_BYTES], scene.charter).kind
+    kind = messages.read_statement(reply[:STATEMENT_BYTES], scene.manifest).kind
     frame = messages.read_frame(reply[STATEMENT_BYTES:])
     if (
         kind != "stop"
         or frame.fields.keys() != {"payload"}
-        or frame.payload not in (b"", scene.charter.document)
+        or frame.payload not in (b"", scene.manifest.document)
     ):
         return Outcome(name, drill.attempt, "failed", None, f"the client sent a {kind} message", clients)
     result: Literal["refused", "failed"] = "refused" if isinstance(victim.error, drill.refusal) else "failed"
@@ -92,14 +92,14 @@ def _drill(
 
 def _swap_last_key(scene: Scene, request: bytes, name: str) -> bytes:
     statements = field(request, name)
-    theirs = messages.read_statement(statements[-STATEMENT_BYTES:], scene.charter).subject
+    theirs = messages.read_statement(statements[-STATEMENT_BYTES:], scene.manifest).subject
     return edited(
         request, **{name: statements.replace(theirs, keys.ExchangeKey(keys.new_secret(), 0).public)}
     )
 
 
 def _invite_with(scene: Scene, **rules: object) -> bytes:
-    document = json.loads(scene.charter.document)
+    document = json.loads(scene.manifest.document)
     document["rules"] |= rules
     return edited(scene.request(scene.victim), json.dumps(document).encode())
 
@@ -122,7 +122,7 @@ def swapped_mask_key(scene: Scene) -> bytes:
 def invented_client(scene: Scene) -> bytes:
     request, key = scene.introductions(), keys.ExchangeKey(keys.new_secret(), 0).public
     hello, _ = messages.sign_reply(
-        Identity.generate(), "hello", SETUP, scene.charter.digest, NOTHING, key, {}, b""
+        Identity.generate(), "hello", SETUP, scene.manifest.digest, NOTHING, key, {}, b""
     )
     return edited(request, hellos=field(request, "hellos")[:-STATEMENT_BYTES] + hello)
 
@@ -168,7 +168,7 @@ def different_sums(scene: Scene) -> bytes:
     signed = b"".join(scene.statement(name, request) for name, request in requests.items())
     if scene.rules.dropouts:
         return edited(honest, b"", ask="upload", totals=[], statements=signed)
-    cohort = list(scene.charter.cohort(scene.round))
+    cohort = list(scene.manifest.cohort(scene.round))
     total = edited(last_total(honest), round=scene.round, contributors=cohort, statements=signed)
     return edited(honest, total, ask="sync", round=scene.round + 1, totals=[len(total)])
 
@@ -187,7 +187,7 @@ def sum_of_too_few(scene: Scene) -> bytes:
 @_drill("ask for an upload masked against too few peers", refusals.TooFewClients, "dropouts")
 def too_few_keys(scene: Scene) -> bytes:
     request = scene.until("upload")
-    few = (scene.charter.quorum(scene.round) - 1) * STATEMENT_BYTES
+    few = (scene.manifest.quorum(scene.round) - 1) * STATEMENT_BYTES
     return edited(request, statements=field(request, "statements")[:few])
 
 

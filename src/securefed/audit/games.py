@@ -71,13 +71,13 @@ def _tell_apart(bench: Bench, groups: Sequence[list[Asset]], sizes: tuple[int, i
         pool *= len(bench.assets) / len(bench.plan.clients) / np.mean(sizes)
     worth = _separation(pool[0].reshape(2 * FLEETS_A_KIND, -1), np.arange(2).repeat(FLEETS_A_KIND) == 1)
     places = best_places(queries, worth, MOST_PLACES // 8)
-    shape = (bench.rig.clients, 2 * TRIALS)
+    shape = (bench.testbed.clients, 2 * TRIALS)
     coins, halves = random.integers(2, size=shape), np.arange(2).repeat(TRIALS)
     vectors = pool[..., places][halves, coins, random.integers(FLEETS_A_KIND, size=shape)]
     practice, truth = np.split(coins[TARGET] == 1, 2)
     scores = {
         view: accuracy(truth, _guess(seen[:TRIALS], practice, seen[TRIALS:]))
-        for view, seen in bench.rig.observe(queries, places, vectors).items()
+        for view, seen in bench.testbed.observe(queries, places, vectors).items()
     }
     method = f"{secret} The observer practises on other assets, then guesses from the opening sums."
     return Measured("right guesses", 0.5, scores, method)
@@ -115,13 +115,13 @@ def tell_membership_from_sums(bench: Bench) -> Measured:
     places = best_places(queries, np.abs(shifts).mean(axis=0), MOST_PLACES)
     without, shifts = without[places], shifts[:, places][np.arange(TRIALS) % len(shifts)]
     coins = bench.random.integers(2, size=TRIALS) == 1
-    vectors = np.tile(without, (bench.rig.clients, TRIALS, 1))
+    vectors = np.tile(without, (bench.testbed.clients, TRIALS, 1))
     vectors[TARGET] += coins[:, None] * shifts
     scores = {
         view: accuracy(
-            coins, ((seen - bench.rig.terms(view) * without - shifts / 2) * shifts).sum(axis=1) > 0
+            coins, ((seen - bench.testbed.terms(view) * without - shifts / 2) * shifts).sum(axis=1) > 0
         )
-        for view, seen in bench.rig.observe(queries, places, vectors).items()
+        for view, seen in bench.testbed.observe(queries, places, vectors).items()
     }
     method = "The observer knows the asset and all other assets, and guesses from the opening sums."
     return Measured("right guesses", 0.5, scores, method)
@@ -129,8 +129,8 @@ def tell_membership_from_sums(bench: Bench) -> Measured:
 
 def tell_membership_from_model(bench: Bench) -> Measured:
     others, (candidate, *_) = _others_and_candidates(bench)
-    clients = min(bench.rig.clients, 3)
-    rules = {"dropouts": 0, "cohorts": 1, "colluders": min(bench.rig.rules.colluders, clients - 2)}
+    clients = min(bench.testbed.clients, 3)
+    rules = {"dropouts": 0, "cohorts": 1, "colluders": min(bench.testbed.rules.colluders, clients - 2)}
     options = {"rounds": min(SHORT_ROUNDS, bench.plan.training.rounds), "validation": 0.0, **rules}
     plan = bench.variant(sampling_rate=1.0, **options)
     control = bench.variant(sampling_rate=1.0, aggregation="plain", zero_noise=True, noise_seed=0, **options)

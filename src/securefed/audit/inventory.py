@@ -14,7 +14,7 @@ from securefed.dp.events import Gaussian
 from securefed.errors import InputError
 from securefed.learning.settings import Privacy
 from securefed.protocol import keysum, messages, recovery
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.refusals import Refusal
 from securefed.protocol.release import Declaration, payload_bytes
 from securefed.protocol.transcript import Entry, Transcript
@@ -116,7 +116,7 @@ def _fields(transcript: Transcript, payloads: Payloads, inventory: Inventory) ->
             for name in (name for name, value in declared if value != getattr(first, name)):
                 classes[f"fields.{name}"] = "readable"
                 faults.setdefault(name, f"The field {name!r} of the {where} differs from the other clients'.")
-        if messages.header(entry.fields) != entry.header or not _right_size(entry, transcript.charter):
+        if messages.header(entry.fields) != entry.header or not _right_size(entry, transcript.manifest):
             classes["extra bytes"] = "unknown"
         for name, kind in classes.items():
             name = name.removeprefix("fields.") if name != "fields.payload" else "payload hash"
@@ -136,16 +136,16 @@ def _fields(transcript: Transcript, payloads: Payloads, inventory: Inventory) ->
     return judged("fields", list(faults.values()), evidence)
 
 
-def _right_size(entry: Entry, charter: Charter) -> bool:
+def _right_size(entry: Entry, manifest: Manifest) -> bool:
     if entry.payload is None:
         return True
-    size, peers = len(entry.payload), len(charter.cohort(entry.round)) - 1
+    size, peers = len(entry.payload), len(manifest.cohort(entry.round)) - 1
     match entry.kind:
         case "upload":
-            return size == payload_bytes(Shape(*entry.fields["shape"]), charter.rules.scheme)
+            return size == payload_bytes(Shape(*entry.fields["shape"]), manifest.rules.scheme)
         case "setup":
-            boxes = (len(charter.names) - 1) * keysum.BOX_BYTES
-            return size == keysum.shape(charter).words * WORD.itemsize + boxes
+            boxes = (len(manifest.names) - 1) * keysum.BOX_BYTES
+            return size == keysum.shape(manifest).words * WORD.itemsize + boxes
         case "keys":
             return size == peers * recovery.BOX_BYTES
         case "reveal":
@@ -153,10 +153,10 @@ def _right_size(entry: Entry, charter: Charter) -> bool:
     return True
 
 
-def honest_clients(charter: Charter, privacy: Privacy, round: int) -> int:
+def honest_clients(manifest: Manifest, privacy: Privacy, round: int) -> int:
     """How many clients' noise the plan counts on."""
-    local = privacy.trust == "local" or charter.rules.scheme == "plain"
-    return 1 if local else charter.quorum(round) - charter.rules.colluders
+    local = privacy.trust == "local" or manifest.rules.scheme == "plain"
+    return 1 if local else manifest.quorum(round) - manifest.rules.colluders
 
 
 def _budget(transcript: Transcript, privacy: Privacy | None, inventory: Inventory) -> Check:
@@ -170,7 +170,7 @@ def _budget(transcript: Transcript, privacy: Privacy | None, inventory: Inventor
     faults = [
         f"Round {round} divides its noise among {declared.shares} clients, more than the plan can count on."
         for round, declared in inventory.declared.items()
-        if declared.shares > honest_clients(transcript.charter, privacy, round)
+        if declared.shares > honest_clients(transcript.manifest, privacy, round)
     ]
     spent = 0.0
     for name, charges in transcript.charges().items():

@@ -41,14 +41,14 @@ def reconstruct_readings(bench: Bench) -> Measured:
     known_inputs, known_readings = map(np.concatenate, zip(*map(rows_of, others), strict=True))
     clip = privacy.clip if privacy else None
     rest = _gradients(module, network, bench.random.permutation(known_inputs)[:ROWS], clip)
-    vectors = rest[bench.random.integers(len(rest), size=(bench.rig.clients, len(inputs)))]
+    vectors = rest[bench.random.integers(len(rest), size=(bench.testbed.clients, len(inputs)))]
     vectors[TARGET] = _gradients(module, network, inputs, clip)
 
     segment = Segment(vectors.shape[-1], float(np.abs(vectors).max()))
     distributed = bool(privacy and privacy.trust == "distributed")
     queries = bench.with_whole_budget([Query("gradient", (segment,), None, clip, distributed)])
     places = np.arange(segment.length)
-    seen = bench.rig.observe(queries, places, vectors)
+    seen = bench.testbed.observe(queries, places, vectors)
     width = inputs.shape[1]
     scores = {
         view: correlation(list(inputs.T), list(_inputs_behind(own, width).T)) for view, own in seen.items()

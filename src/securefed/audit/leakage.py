@@ -68,11 +68,11 @@ def under_each_scheme(
     bench: Bench, queries: Sequence[Query], places: Places, vectors: Vector, seen: Estimates
 ) -> dict[str, Vector]:
     """The target's upload as the coordinator reads it, for pictures."""
-    readings = {"plain": seen["uploads" if bench.rig.rules.scheme == "plain" else "control"]}
+    readings = {"plain": seen["uploads" if bench.testbed.rules.scheme == "plain" else "control"]}
     for scheme in ("mask", "ckks"):
         with suppress(InputError):  # ckks does not run everywhere
-            own = scheme == bench.rig.rules.scheme
-            estimates = seen if own else bench.rig.under(scheme).estimates(queries, places, vectors)
+            own = scheme == bench.testbed.rules.scheme
+            estimates = seen if own else bench.testbed.under(scheme).estimates(queries, places, vectors)
             readings[scheme] = estimates["uploads"]
     return readings
 
@@ -84,7 +84,7 @@ def by_size(bench: Bench) -> list[int]:
 
 
 def _stacked(bench: Bench, sums: Sequence[Sum], places: Places) -> Vector:
-    clients = by_size(bench)[: bench.rig.clients]
+    clients = by_size(bench)[: bench.testbed.clients]
     return np.array([[np.concatenate([seen.vectors[client] for seen in sums])[places]] for client in clients])
 
 
@@ -110,7 +110,7 @@ def recover_update(bench: Bench) -> Measured:
     sums = [bench.updates[index] for index in _spread(len(bench.updates))]
     queries, places, starts = _sample(bench, sums)
     vectors = _stacked(bench, sums, places)
-    seen = bench.rig.observe(queries, places, vectors)
+    seen = bench.testbed.observe(queries, places, vectors)
     name = bench.plan.clients[by_size(bench)[0]].name
     drawn = slice(min(DRAWN_PLACES, starts[0] if len(starts) else len(places)) - 1)
     readings = under_each_scheme(bench, queries, places, vectors, seen)
@@ -125,7 +125,7 @@ def recover_update(bench: Bench) -> Measured:
 
 
 def isolate_client(bench: Bench) -> Measured:
-    if not bench.rig.rules.dropouts:
+    if not bench.testbed.rules.dropouts:
         raise CannotCheck("the plan allows no dropouts, so no sum can leave a client out")
     pairs = []
     for index in _spread(len(bench.updates)):
@@ -139,8 +139,8 @@ def isolate_client(bench: Bench) -> Measured:
     present, absent = zip(*pairs, strict=True)
     queries, places, starts = _sample(bench, present)
     vectors = _stacked(bench, present, places)
-    seen = bench.rig.observe(queries, places, vectors)
-    without = bench.rig.estimates(
+    seen = bench.testbed.observe(queries, places, vectors)
+    without = bench.testbed.estimates(
         queries,
         places,
         _stacked(bench, absent, places),

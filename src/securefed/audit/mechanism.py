@@ -18,7 +18,7 @@ from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import Noise
 from securefed.learning.settings import Privacy
-from securefed.learning.trainee import Trainee
+from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Learner, Query, Vector
 from securefed.rul.fleet import Asset
 
@@ -68,7 +68,7 @@ def measure_clipping(bench: Bench, privacy: Privacy) -> Figure:
     return Figure(judged("clipping", [text] * (largest > 1 + FLOAT_ERROR), text), largest)
 
 
-def _in_clips(learner: Trainee, spy: NoiseSpy, clip: float) -> Vector:
+def _in_clips(learner: Trainer, spy: NoiseSpy, clip: float) -> Vector:
     """All of a learner's next step that noise must cover, whether the protocol adds it or the learner."""
     query = learner.describe()
     assert query
@@ -134,7 +134,7 @@ class _Host(Unsaved):
     Its model follows the rerun, since a model that learnt from the canaries would shrink their gradient.
     """
 
-    def __init__(self, learner: Trainee, rerun: Sequence[Sum], present: set[int]) -> None:
+    def __init__(self, learner: Trainer, rerun: Sequence[Sum], present: set[int]) -> None:
         self._learner, self._rerun, self._present, self._round = learner, rerun, present, 0
         self.shifts: dict[int, Vector] = {}
 

@@ -45,7 +45,7 @@ class Payloads:
     """Goes through a transcript once, holding one round at a time."""
 
     def __init__(self, transcript: Transcript) -> None:
-        self._rules = transcript.charter.rules
+        self._rules = transcript.manifest.rules
         self._series: dict[tuple[str, str, int], Series] = defaultdict(Series)  # by kind, subject and length
         self._bytes: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros((4, 256), np.int64))
         self._heads: dict[str, list[tuple[int, Words]]] = defaultdict(list)

@@ -22,7 +22,7 @@ from securefed.experiments.result import title_of
 from securefed.experiments.turns import one_at_a_time
 from securefed.files import write_atomically
 from securefed.learning.settings import Privacy
-from securefed.protocol.rules import Rules
+from securefed.protocol.aggregation import Aggregation
 from securefed.rul.fleet import Federation
 
 FORMAT = 1
@@ -76,8 +76,8 @@ def audit(
     """
     folder = Path(run_folder)
     transcript = open_transcript(folder)
-    charter = transcript.charter
-    plan, privacy, plan_check = signed_plan(folder, charter)
+    manifest = transcript.manifest
+    plan, privacy, plan_check = signed_plan(folder, manifest)
     records = site_records(folder, [*map(Path, sites)])
 
     bench: Bench | str = "The audit was asked not to simulate."
@@ -100,30 +100,30 @@ def audit(
             report((len(attempts) + 3) / (len(MEASUREMENTS) + 5))
             attempts[name] = _attempt(measure, bench)
         measured = {name: own for name, own in attempts.items() if isinstance(own, Measured)}
-        checks += [rerun, _uploads(charter.rules, measured, bench)]
+        checks += [rerun, _uploads(manifest.rules, measured, bench)]
         figures = _mechanism(bench, privacy, checks)
-        drills = run_drills(charter.rules, len(charter.names))
+        drills = run_drills(manifest.rules, len(manifest.names))
         checks.append(_drills(drills))
         report(1)
 
     checks.sort(key=lambda check: list(PROMISES).index(check.name))
-    exposures = verdict.exposures(charter, privacy, measured, None if isinstance(bench, str) else bench)
+    exposures = verdict.exposures(manifest, privacy, measured, None if isinstance(bench, str) else bench)
     summary: dict[str, Any] = {
         "format": FORMAT,
         "title": title_of(plan) if plan else folder.resolve().name,
         "verdict": verdict.verdict(checks, exposures),
         "findings": [{"name": own.name, "text": own.detail} for own in checks if own.status == "failed"],
         "exposures": exposures,
-        "who_learns_what": verdict.who_learns_what(charter, privacy, checks),
+        "who_learns_what": verdict.who_learns_what(manifest, privacy, checks),
         "checks": [asdict(check) | {"promise": PROMISES[check.name]} for check in checks],
         "privacy": privacy and _privacy(privacy, inventory, checks, figures),
         "measurements": [_measurement(name, own) for name, own in attempts.items()],
         "drills": [asdict(outcome) for outcome in drills],
         "inventory": inventory.fields,
         "run": inventory.run,
-        "rules": charter.rules.model_dump(),
+        "rules": manifest.rules.model_dump(),
         "roster": {
-            name: own.fingerprint for name, own in zip(charter.names, charter.identities, strict=True)
+            name: own.fingerprint for name, own in zip(manifest.names, manifest.identities, strict=True)
         },
         "credit": plan.data.credit if plan else None,
         "pictures": {name: own.picture for name, own in measured.items() if own.picture},
@@ -160,7 +160,7 @@ def _same_sums(bench: Bench, inventory: Inventory) -> Check:
     )
 
 
-def _uploads(rules: Rules, measured: dict[str, Measured], bench: Bench | str) -> Check:
+def _uploads(rules: Aggregation, measured: dict[str, Measured], bench: Bench | str) -> Check:
     hidden: dict[View, str] = {"uploads": "the coordinator reads one client's uploads"}
     if rules.colluders:
         hidden["allied_uploads"] = "the coordinator and one client read another client's uploads"

@@ -11,7 +11,7 @@ from securefed.experiments.folder import PLAN
 from securefed.experiments.origin import Origin
 from securefed.experiments.run import Experiment, prepare
 from securefed.learning.settings import Privacy
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE
 from securefed.protocol.transcript import Transcript
 from securefed.rul.fleet import Federation
@@ -45,9 +45,9 @@ def site_records(folder: Path, sites: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(record for home in (folder, *sites) for record in records(home)))
 
 
-def signed_plan(folder: Path, charter: Charter) -> tuple[Plan | None, Privacy | None, Check]:
+def signed_plan(folder: Path, manifest: Manifest) -> tuple[Plan | None, Privacy | None, Check]:
     """The audit goes by the transcript's plan, which the clients signed. An embedded run has no Plan."""
-    tables = charter.plan if isinstance(charter.plan, dict) else {}
+    tables = manifest.plan if isinstance(manifest.plan, dict) else {}
     try:
         privacy = Privacy.parse(tables["privacy"]) if tables.get("privacy") else None
         plan = Plan.parse(tables) if "data" in tables else None
@@ -62,10 +62,10 @@ def signed_plan(folder: Path, charter: Charter) -> tuple[Plan | None, Privacy | 
             Check("plan", "not checked", f"The folder has no {PLAN}; the signed plan is used."),
         )
     stored = Plan.read(folder / PLAN)
-    roster = charter.roster
+    roster = manifest.roster
     faults = []
-    if plan is None or stored.public_bytes() != plan.public_bytes() or stored.aggregation != charter.rules:
-        difference = Charter(stored.aggregation, roster, stored.public_bytes()).difference(charter.document)
+    if plan is None or stored.public_bytes() != plan.public_bytes() or stored.aggregation != manifest.rules:
+        difference = Manifest(stored.aggregation, roster, stored.public_bytes()).difference(manifest.document)
         faults.append(f"{PLAN} is not the plan that was signed: {difference}, in the transcript.")
     for member in stored.clients:
         if member.name not in roster or (

@@ -8,7 +8,7 @@ from securefed.audit.bench import Bench
 from securefed.audit.evidence import Check
 from securefed.audit.leakage import Measured
 from securefed.learning.settings import Privacy
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 
 Exposure = dict[str, str]
 DOMINANT_SHARE = 0.5
@@ -40,12 +40,12 @@ def verdict(checks: Sequence[Check], exposures: Sequence[Exposure]) -> dict[str,
 
 
 def who_learns_what(
-    charter: Charter, privacy: Privacy | None, checks: Sequence[Check]
+    manifest: Manifest, privacy: Privacy | None, checks: Sequence[Check]
 ) -> list[dict[str, str]]:
     """From the plan, corrected by the findings."""
-    rules, status = charter.rules, {check.name: check.status for check in checks}
+    rules, status = manifest.rules, {check.name: check.status for check in checks}
     failed = {name for name in status if status[name] == "failed"}
-    pair = len(charter.names) // rules.cohorts - rules.dropouts == 2
+    pair = len(manifest.names) // rules.cohorts - rules.dropouts == 2
 
     hidden = "No, but a sum resembles its parts."
     update = hidden if status["hiding"] == "passed" else "No, by the plan; not checked."
@@ -90,10 +90,10 @@ def who_learns_what(
 
 
 def exposures(
-    charter: Charter, privacy: Privacy | None, measured: Mapping[str, Measured], bench: Bench | None
+    manifest: Manifest, privacy: Privacy | None, measured: Mapping[str, Measured], bench: Bench | None
 ) -> list[Exposure]:
     """What the plan does not promise, with figures from the view of the coordinator and one client."""
-    rules, found = charter.rules, {}
+    rules, found = manifest.rules, {}
     privacy = privacy if privacy and privacy.guaranteed else None
 
     def figures(*names: str) -> str:

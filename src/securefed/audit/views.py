@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from securefed.audit.unmasking import Knowledge, tally_of, without_key
 from securefed.audit.watch import Sum, Unsaved, watch
 from securefed.crypto import ckks
+from securefed.protocol.aggregation import Aggregation, Scheme
 from securefed.protocol.learner import Query, Vector
-from securefed.protocol.rules import Rules, Scheme
 from securefed.transport.inprocess import Away
 
 TARGET, ALLY = 0, 1  # places in the roster
@@ -41,23 +41,23 @@ class Script(Unsaved):
 
 
 @dataclass(frozen=True)
-class Rig:
+class Testbed:
     """One cohort under the plan's rules."""
 
-    rules: Rules
+    rules: Aggregation
     clients: int
 
     @classmethod
-    def like(cls, rules: Rules, clients: int) -> "Rig":
+    def like(cls, rules: Aggregation, clients: int) -> "Testbed":
         changes = {"cohorts": 1, "accept_exposure": True}
         if (clients := clients // rules.cohorts) > MOST_CLIENTS:
             changes |= {"dropouts": min(rules.dropouts, 2), "colluders": min(rules.colluders, 2)}
         return cls(rules.model_copy(update=changes), min(clients, MOST_CLIENTS))
 
-    def under(self, scheme: Scheme) -> "Rig":
+    def under(self, scheme: Scheme) -> "Testbed":
         if scheme == self.rules.scheme:
             return self
-        return Rig(self.rules.model_copy(update={"scheme": scheme, "dropouts": 0}), self.clients)
+        return Testbed(self.rules.model_copy(update={"scheme": scheme, "dropouts": 0}), self.clients)
 
     def terms(self, view: View) -> int:
         """How many clients' vectors an estimate holds."""

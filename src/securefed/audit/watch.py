@@ -15,9 +15,9 @@ from securefed.crypto.keys import ExchangeKey
 from securefed.dp.noise import Noise
 from securefed.errors import RunError
 from securefed.protocol import messages
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Learner, Query, Vector
 from securefed.protocol.messages import STATEMENT_BYTES
-from securefed.protocol.rules import Rules
 from securefed.protocol.transcript import Entry
 from securefed.transport.inprocess import Away, Simulation
 
@@ -92,7 +92,7 @@ class _Watched(Unsaved):
 
 
 def watch(
-    rules: Rules,
+    rules: Aggregation,
     learners: Mapping[str, Learner],
     *,
     away: Away | None = None,
@@ -111,7 +111,7 @@ def watch(
 
     def tap(name: str, _: bytes, reply: bytes) -> None:
         client = simulation.clients[name]
-        statement = messages.read_statement(reply[:STATEMENT_BYTES], client.charter)
+        statement = messages.read_statement(reply[:STATEMENT_BYTES], client.manifest)
         if wire and statement.kind in ("hello", "keys", "upload", "reveal"):
             frame = messages.read_frame(reply[STATEMENT_BYTES:])
             entry = Entry(

@@ -10,7 +10,7 @@ import typer
 
 from securefed.errors import InputError
 from securefed.learning.settings import Privacy
-from securefed.protocol.rules import Rules
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.signed import Signable
 from securefed.rul.plan import Training
 
@@ -37,7 +37,7 @@ def _options_of(table: type[Signable]) -> dict[str, tuple[type, str]]:
 PANELS: dict[str, dict[str, tuple[type, str]]] = {
     "Training": _options_of(Training),
     "Privacy": _options_of(Privacy),
-    "Aggregation": _options_of(Rules),
+    "Aggregation": _options_of(Aggregation),
     "Simulation": {
         "subset": (str, "One turbofan subset, such as FD001."),
         "devices": (int, "Devices in mosfet-sim. Default 34."),

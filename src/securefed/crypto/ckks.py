@@ -54,8 +54,8 @@ def key_of(secret: NDArray[np.integer]) -> bytes:
 def encrypt(tally: Tally, key: bytes, public_seed: bytes) -> bytes:
     values = np.concatenate([tally.narrow.view(np.int32), tally.carried().ravel().view(_HALF_WORD)])
     hidden = np.empty(len(values), np.int64)
-    for place, pad in _pads(len(values), key, public_seed, with_error=True):
-        hidden[place] = (pad + (values[place].astype(np.int64) << SCALE_BITS)) % MODULUS
+    for index, pad in _pads(len(values), key, public_seed, with_error=True):
+        hidden[index] = (pad + (values[index].astype(np.int64) << SCALE_BITS)) % MODULUS
     return _pack(hidden)
 
 
@@ -63,11 +63,11 @@ def decrypt(shape: Shape, payload: Buffer, summed_key: bytes, public_seed: bytes
     hidden = _unpack(payload)
     values = np.empty(len(hidden), np.int32)
     sound = True
-    for place, pad in _pads(len(hidden), summed_key, public_seed, with_error=False):
-        noisy = (hidden[place] - pad + MODULUS // 2) % MODULUS - MODULUS // 2
-        values[place] = (noisy + 2 ** (SCALE_BITS - 1)) >> SCALE_BITS
+    for index, pad in _pads(len(hidden), summed_key, public_seed, with_error=False):
+        noisy = (hidden[index] - pad + MODULUS // 2) % MODULUS - MODULUS // 2
+        values[index] = (noisy + 2 ** (SCALE_BITS - 1)) >> SCALE_BITS
         # A value too large for a word shows here as a large error. No early exit tells where it was.
-        sound &= bool(np.abs(noisy - (values[place].astype(np.int64) << SCALE_BITS)).max() <= MARGIN)
+        sound &= bool(np.abs(noisy - (values[index].astype(np.int64) << SCALE_BITS)).max() <= MARGIN)
     if not sound:
         raise DecryptionError
     tally = Tally(shape)

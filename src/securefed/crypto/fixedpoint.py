@@ -53,10 +53,10 @@ class Layout:
     def encode(self, vector: NDArray[np.floating], noise: Sequence[NDArray[np.int64]] = ()) -> Tally:
         """Round values, which must be within their bounds, and add each grid's noise in whole steps."""
         tally = Tally(self.shape)
-        for number, (grid, source, place) in enumerate(self._places()):
+        for number, (grid, source, index) in enumerate(self._places()):
             scale = 2.0**-grid.exponent
             if grid.limbs == 1:
-                words: NDArray[np.signedinteger] = tally.narrow[place].view(np.int32)
+                words: NDArray[np.signedinteger] = tally.narrow[index].view(np.int32)
                 # Scaling by a power of two is exact in float32 as well, if that can hold the scale.
                 exact = (
                     vector.dtype if vector.dtype == np.float32 and abs(grid.exponent) < 100 else np.float64
@@ -68,8 +68,8 @@ class Layout:
                 rest = np.rint(np.multiply(vector[source], scale, dtype=np.float64))
                 for limb in tally.wide:
                     above = np.floor(rest / 2**32)
-                    limb[place], rest = rest - above * 2**32, above
-                words = tally.wide[0, place]
+                    limb[index], rest = rest - above * 2**32, above
+                words = tally.wide[0, index]
             if noise:
                 words += noise[number]
         return tally
@@ -77,13 +77,13 @@ class Layout:
     def decode(self, tally: Tally) -> NDArray[np.float64]:
         vector = np.empty(self.shape.narrow + self.shape.wide)
         limbs = tally.carried()
-        for grid, target, place in self._places():
+        for grid, target, index in self._places():
             if grid.limbs == 1:
-                steps = tally.narrow[place].view(np.int32)
+                steps = tally.narrow[index].view(np.int32)
             else:
-                steps = limbs[-1, place].view(np.int32).astype(np.float64)
+                steps = limbs[-1, index].view(np.int32).astype(np.float64)
                 for limb in limbs[-2::-1]:
-                    steps = steps * 2**32 + limb[place]
+                    steps = steps * 2**32 + limb[index]
             np.multiply(steps, 2.0**grid.exponent, out=vector[target])
         return vector
 

@@ -35,7 +35,7 @@ def derive(secret: bytes, context: bytes) -> bytes:
 
 
 class ExchangeKey:
-    """The X25519 key of the client at place `owner` in the roster."""
+    """The X25519 key of the client at index `owner` in the roster."""
 
     def __init__(self, secret: bytes, owner: int) -> None:
         self._key = X25519PrivateKey.from_private_bytes(secret)
@@ -45,7 +45,7 @@ class ExchangeKey:
     def agree(self, peer: int, peer_key: bytes, run: bytes) -> bytes:
         """The secret of this pair. A key of small order raises ValueError.
 
-        Both places go into it: a client that copied another's key could otherwise make two masks cancel.
+        Both indices go into it: a client that copied another's key could otherwise make two masks cancel.
         """
         shared = self._key.exchange(X25519PublicKey.from_public_bytes(peer_key))
         pair = struct.pack(">II", *sorted((self._owner, peer)))

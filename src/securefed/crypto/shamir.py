@@ -1,4 +1,4 @@
-"""Shamir's sharing of 256-bit secrets. The client at place i in the roster holds the value at i + 1."""
+"""Shamir's sharing of 256-bit secrets. The client at index i in the roster holds the value at i + 1."""
 
 import math
 import secrets

@@ -11,8 +11,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore import log
 
-from securefed.deployment.conductor import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.keys import load_key
+from securefed.deployment.orchestrator import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.plan import read_plan, run_folder
 from securefed.deployment.site import Site, within
 from securefed.errors import InputError
@@ -27,9 +27,9 @@ def server_app() -> ServerApp:
     def coordinate(nodes: Grid, context: Context) -> None:
         config = context.run_config
         plan = read_plan(_path(config, "plan"))
-        with open_coordinator(plan, _path(config, "out"), _say) as conductor:
-            conductor.run(
-                grid.GridLink(nodes, plan.charter().roster), float(config.get("patience", PATIENCE_SECONDS))
+        with open_coordinator(plan, _path(config, "out"), _say) as orchestrator:
+            orchestrator.run(
+                grid.GridLink(nodes, plan.manifest().roster), float(config.get("patience", PATIENCE_SECONDS))
             )
 
     return app

@@ -36,7 +36,7 @@ def join(
     plan = read_plan(plan_file)
     key, folder = coordinator_of(plan), out or run_folder(plan, home)
     with open_site(plan, settings, home, folder, start=start, say=say) as participant:
-        say(f"Joining the plan {plan.charter().fingerprint} as {settings.name!r}. Run folder: {folder}")
+        say(f"Joining the plan {plan.manifest().fingerprint} as {settings.name!r}. Run folder: {folder}")
         for warning in warnings_of(plan):
             say(f"warning: {warning}")
         if participant.journal.status.released:
@@ -71,7 +71,7 @@ def _take_part(participant: Participant, address: str, coordinator: PublicIdenti
     while True:
         try:
             with Connection(address, participant.identity, coordinator) as connection:
-                while stays(None if client.error else hold_up(client.charter, connection.stopped)):
+                while stays(None if client.error else hold_up(client.manifest, connection.stopped)):
                     connection.exchange(participant.handle)
             return
         except Released:

@@ -67,7 +67,7 @@ class Journal:
 @contextmanager
 def open_run(folder: Path, plan: Plan, site: str | None, say: Say) -> Iterator[Journal]:
     """Start a run in an empty folder, or resume the one in it. One process at a time holds a folder."""
-    fresh = Status(site=site, fingerprint=plan.charter().fingerprint)
+    fresh = Status(site=site, fingerprint=plan.manifest().fingerprint)
     if not (folder / STATUS).exists():
         plan.check_model_settings()
     try:

@@ -142,7 +142,7 @@ class Participant:
 
 def _listed_identity(plan: Plan, site: Site, home: Path) -> Identity:
     """The site's identity, if the plan lists it."""
-    identity, listed = load_key(within(home, site.key)), plan.charter().roster.get(site.name)
+    identity, listed = load_key(within(home, site.key)), plan.manifest().roster.get(site.name)
     if listed is None:
         raise InputError(f"the plan has no client named {site.name!r}")
     if listed != identity.public:
@@ -175,7 +175,7 @@ def open_site(
     with (
         open_run(folder, plan, site.name, say) as journal,
         TaskClient(
-            plan.charter(), identity, task, folder=own, ledger=ledger, witness=site.witness(home)
+            plan.manifest(), identity, task, folder=own, ledger=ledger, witness=site.witness(home)
         ) as client,
     ):
         if client.run and not client.done and journal.status.inputs not in ("", task.digest().hex()):

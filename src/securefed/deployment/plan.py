@@ -25,7 +25,7 @@ def read_plan(path: Path) -> Plan:
         plan = resolve(Plan.parse(tables))
         if plan.start:
             check_is_network(plan)
-        plan.charter()  # it checks the roster
+        plan.manifest()  # it checks the roster
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return plan
@@ -40,7 +40,7 @@ def coordinator_of(plan: Plan) -> PublicIdentity:
 def run_folder(plan: Plan, home: Path) -> Path:
     """The same plan gives the same folder, so that running a command again resumes its run."""
     name = re.sub(r"[^\w-]+", "-", plan.name)[:40]
-    return home / "runs" / f"{name}-{plan.charter().digest[:4].hex()}"
+    return home / "runs" / f"{name}-{plan.manifest().digest[:4].hex()}"
 
 
 def check_is_network(plan: Plan) -> None:

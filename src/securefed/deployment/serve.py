@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from securefed.deployment.conductor import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.journal import Say
 from securefed.deployment.keys import load_key
+from securefed.deployment.orchestrator import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.plan import coordinator_of, read_plan, run_folder
 from securefed.deployment.site import DEFAULT_ADDRESS, KEY_FILE, split_address
 from securefed.errors import InputError
@@ -31,9 +31,9 @@ def serve(
         )
     folder = out or run_folder(plan, key.parent)
     with (
-        superlink(plan.charter().roster, key, host, port) as link,
-        open_coordinator(plan, folder, say) as conductor,
+        superlink(plan.manifest().roster, key, host, port) as link,
+        open_coordinator(plan, folder, say) as orchestrator,
     ):
-        say(f"Serving the plan {plan.charter().fingerprint} at {listen}. Run folder: {folder}")
-        conductor.run(link, patience)
+        say(f"Serving the plan {plan.manifest().fingerprint} at {listen}. Run folder: {folder}")
+        orchestrator.run(link, patience)
     return folder

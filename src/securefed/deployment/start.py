@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.numpy
 
 from securefed.errors import InputError
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.rul.plan import Plan
 
 SHARED_MODEL = "shared.safetensors"

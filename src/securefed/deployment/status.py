@@ -51,8 +51,8 @@ def _plan(path: Path) -> Iterator[str]:
     from securefed.deployment.plan import coordinator_of, read_plan
 
     plan = read_plan(path)
-    yield f"{plan.charter().fingerprint}  the plan, with all of its settings and keys"
+    yield f"{plan.manifest().fingerprint}  the plan, with all of its settings and keys"
     if plan.coordinator:
         yield f"{coordinator_of(plan).fingerprint}  the coordinator"
-    for name, identity in plan.charter().roster.items():
+    for name, identity in plan.manifest().roster.items():
         yield f"{identity.fingerprint}  site {name!r}"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 
 Stop = Literal["lost", "stopped"]
 
@@ -23,9 +23,9 @@ def describe_stops(stops: Mapping[str, Stop]) -> str:
     return f"{listed([f'{name!r} {_CAUSES[stop]}' for name, stop in stops.items()])}."
 
 
-def describe_outlook(charter: Charter, stopped: Collection[str], *, is_blocked: bool) -> str:
+def describe_outlook(manifest: Manifest, stopped: Collection[str], *, is_blocked: bool) -> str:
     """Whether the run can go on without the stopped members, and what to do if it cannot."""
-    them, plan = "it" if len(stopped) == 1 else "them", f"dropouts = {charter.rules.dropouts}"
+    them, plan = "it" if len(stopped) == 1 else "them", f"dropouts = {manifest.rules.dropouts}"
     if not is_blocked:
         return f"The run can go on without {them} ({plan})."
     return (
@@ -35,12 +35,12 @@ def describe_outlook(charter: Charter, stopped: Collection[str], *, is_blocked: 
     )
 
 
-def hold_up(charter: Charter, places: Collection[int]) -> str | None:
-    """A waiting site's own words for the coordinator's notice, which holds only places in the roster."""
-    stopped = [name for place, name in enumerate(charter.names) if place in places]
+def hold_up(manifest: Manifest, indices: Collection[int]) -> str | None:
+    """A waiting site's own words for the coordinator's notice, which holds only indices in the roster."""
+    stopped = [name for index, name in enumerate(manifest.names) if index in indices]
     if not stopped:
         return None
-    outlook = describe_outlook(charter, stopped, is_blocked=True).removesuffix(".")
+    outlook = describe_outlook(manifest, stopped, is_blocked=True).removesuffix(".")
     return f"the coordinator says that {listed([f'{name!r} has stopped' for name in stopped])}. {outlook}"
 
 

@@ -72,7 +72,7 @@ WITHOUT_DP = Terms((), 0.0, private=False)
 
 
 @dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     """The charge for one upload, by the run's id and the round."""
 
     run: bytes
@@ -138,10 +138,10 @@ class Ledger:
             paid = accounting.merged(chain(*self._paid.values()))
             return accounting.epsilon(paid, self.policy.delta) if self._sole_plan else self._filtered(paid)
 
-    def entries(self) -> tuple[Entry, ...]:
+    def entries(self) -> tuple[LedgerEntry, ...]:
         """Every charge, oldest first."""
         with self._transaction():
-            return tuple(Entry(*key, event) for key, (event, _) in self._charges.items())
+            return tuple(LedgerEntry(*key, event) for key, (event, _) in self._charges.items())
 
     def runs_without_dp(self) -> tuple[bytes, ...]:
         """The ids of the runs to which the site has uploaded without differential privacy."""

@@ -10,7 +10,7 @@ import msgpack
 from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
 from securefed.learning.configuration import Configuration
-from securefed.protocol.charter import Charter, document_of
+from securefed.protocol.manifest import Manifest, document_of
 
 if TYPE_CHECKING:
     from torch import nn
@@ -56,7 +56,7 @@ class Agreement:
         # From the stored tables, so that the signed bytes do not depend on the fields of this version.
         plan = {name: table for name, table in tables.items() if name not in ("members", "aggregation")}
         plan["starting_weights"] = hashlib.sha256(start).hexdigest()
-        self.charter = Charter.parse(document_of(tables.get("aggregation", {}), roster, plan))
+        self.manifest = Manifest.parse(document_of(tables.get("aggregation", {}), roster, plan))
 
     @classmethod
     def draft(
@@ -116,4 +116,4 @@ class Agreement:
     @property
     def fingerprint(self) -> str:
         """For the members to compare with each other, by a way that does not pass the coordinator."""
-        return self.charter.fingerprint
+        return self.manifest.fingerprint

@@ -72,7 +72,7 @@ class Client(TaskClient):
                 agreement.configuration, identity.public.text, data, module, loss, agreement.start, device
             )
             super().__init__(
-                agreement.charter,
+                agreement.manifest,
                 identity,
                 task,
                 folder=path,
@@ -109,7 +109,7 @@ class Client(TaskClient):
             loss = float(learner.losses[0, self._reported])
             self._reported, self._is_reporting = self._reported + 1, True
             try:
-                self._on_round(Progress(self._reported, learner.fitting.rounds, loss))
+                self._on_round(Progress(self._reported, learner.settings.rounds, loss))
             except Exception as error:
                 self.on_round_error = error
                 logging.getLogger("securefed").exception("on_round failed in round %d", self._reported)

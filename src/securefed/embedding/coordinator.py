@@ -6,7 +6,7 @@ from securefed.embedding.agreement import Agreement
 from securefed.protocol import coordinator
 
 
-class Coordinator(coordinator.Coordinator):
+class Coordinator(coordinator.ProtocolCoordinator):
     """Send each client its entry of `requests()`, pass the replies to `receive`, and repeat until `done`.
 
     With a `folder` it keeps the transcript there, and goes on after a crash when it is built again.
@@ -14,4 +14,4 @@ class Coordinator(coordinator.Coordinator):
     """
 
     def __init__(self, agreement: Agreement, *, folder: Path | str | None = None) -> None:
-        super().__init__(agreement.charter, folder=None if folder is None else Path(folder))
+        super().__init__(agreement.manifest, folder=None if folder is None else Path(folder))

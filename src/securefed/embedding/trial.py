@@ -14,7 +14,7 @@ from securefed.dp.modules import check_reach, copy_of, trainable
 from securefed.errors import InputError
 from securefed.learning.examples import Batch
 from securefed.learning.network import Objective
-from securefed.learning.settings import Fitting, Privacy
+from securefed.learning.settings import Privacy, TrainingSettings
 
 _BROADCASTING = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
 
@@ -30,10 +30,10 @@ class _SameShapes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def try_out(objective: Objective, fitting: Fitting, privacy: Privacy | None) -> bool:
+def try_out(objective: Objective, settings: TrainingSettings, privacy: Privacy | None) -> bool:
     """Take gradients on a copy of the module. Return whether it, or the loss, draws random numbers."""
     module, is_random = copy_of(objective.module), False
-    for batch in _batches(objective, fitting, privacy):
+    for batch in _batches(objective, settings, privacy):
         try:
             is_random |= _try_batch(objective, module, batch, must_be_finite=privacy is None)
         except InputError:
@@ -47,11 +47,11 @@ def try_out(objective: Objective, fitting: Fitting, privacy: Privacy | None) -> 
     return is_random
 
 
-def _batches(objective: Objective, fitting: Fitting, privacy: Privacy | None) -> Iterator[Batch]:
+def _batches(objective: Objective, settings: TrainingSettings, privacy: Privacy | None) -> Iterator[Batch]:
     """Batches of each size that training will use."""
     everyone = np.arange(len(objective.examples))
-    validating, training = np.split(everyone, [int(fitting.validation * len(everyone))])
-    parts = np.array_split(training, -(-len(training) // fitting.batch_size))
+    validating, training = np.split(everyone, [int(settings.validation * len(everyone))])
+    parts = np.array_split(training, -(-len(training) // settings.batch_size))
     parts += [
         np.append(validating[start:], training)[: len(parts[0])] for start in validating[:: len(parts[0])]
     ]

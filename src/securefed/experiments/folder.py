@@ -9,7 +9,7 @@ from securefed.errors import InputError
 from securefed.experiments.model_file import pack, plan_checksum, unpack
 from securefed.experiments.result import FORMAT, Result
 from securefed.files import client_folder, write_atomically
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.profile import Profile
 from securefed.rul.features.pipelines import pipeline_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from securefed.errors import InputError
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 
 FORMAT = "2"  # format 1 has no metadata at all, so no flipped bit can turn a later file into one
 _UNSET = b"0" * 64

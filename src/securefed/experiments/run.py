@@ -15,7 +15,7 @@ from securefed.experiments.origin import Origin
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result, privacy_spent, score, title_of
 from securefed.learning.client import TaskClient
-from securefed.learning.trainee import Trainee
+from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Query
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Asset, Federation
@@ -97,7 +97,7 @@ class Experiment:
             return dict.fromkeys(fleets, FleetTask(plan, "central", pooled(fleets), self.model))
         return {name: FleetTask(plan, name, fleet.train, self.model) for name, fleet in fleets.items()}
 
-    def learners(self) -> dict[str, Trainee]:
+    def learners(self) -> dict[str, Trainer]:
         return {name: task.learner for name, task in self.tasks().items()}
 
 

@@ -12,7 +12,7 @@ from securefed.learning.budget import Budget
 from securefed.learning.examples import Batch, Draw, Indices
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import AdamW
-from securefed.learning.settings import Fitting
+from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
 
 COUNT = Segment(1, 2.0**27, 1.0)
@@ -20,11 +20,11 @@ LOSS = Segment(1, 2.0**70, 2.0**-40)
 
 
 class LocalEpochs(NetworkLearner):
-    def __init__(self, objective: Objective, fitting: Fitting) -> None:
-        super().__init__(objective, fitting)
-        self._optimiser = AdamW(self.weights, fitting.weight_decay, fitting.momentum)
+    def __init__(self, objective: Objective, settings: TrainingSettings) -> None:
+        super().__init__(objective, settings)
+        self._optimiser = AdamW(self.weights, settings.weight_decay, settings.momentum)
         shuffled = self.generator().permutation(len(objective.examples))
-        self._validating, self._training = np.split(shuffled, [int(fitting.validation * len(shuffled))])
+        self._validating, self._training = np.split(shuffled, [int(settings.validation * len(shuffled))])
 
     def _loss_sum(self, batch: Batch) -> Tensor:
         inputs, targets = self.on_device(batch)
@@ -46,9 +46,9 @@ class LocalEpochs(NetworkLearner):
         """Train a copy on this client's assets. Keep its personal layers, and return the rest's move."""
         random = self.generator(1, self.round)
         weights, loss = self.weights.clone(), 0.0
-        steps = -(-len(self._training) // self.fitting.batch_size)
+        steps = -(-len(self._training) // self.settings.batch_size)
         with self.seeded(int(random.integers(2**63))):
-            for _ in range(self.fitting.local_epochs):
+            for _ in range(self.settings.local_epochs):
                 loss = sum(
                     self._step(weights, assets, lambda ids, count: random.random((len(ids), count)))
                     for assets in np.array_split(random.permutation(self._training), steps)
@@ -72,8 +72,8 @@ class WeightedAveraging(LocalEpochs):
     weight. Each later sum also carries the validation loss of the model that the round began with.
     """
 
-    def __init__(self, objective: Objective, fitting: Fitting) -> None:
-        super().__init__(objective, fitting)
+    def __init__(self, objective: Objective, settings: TrainingSettings) -> None:
+        super().__init__(objective, settings)
         self._assets = torch.zeros((), dtype=torch.float64)
         self._judged = self.weights.clone()  # the model whose validation loss the next sum holds
         self._done = torch.tensor(False)
@@ -81,16 +81,16 @@ class WeightedAveraging(LocalEpochs):
     def describe(self) -> Query | None:
         if not self._assets:
             return Query("count", (COUNT,))
-        validation = (COUNT, LOSS) if self.fitting.validation else ()
-        if self.round < self.fitting.rounds:
+        validation = (COUNT, LOSS) if self.settings.validation else ()
+        if self.round < self.settings.rounds:
             return Query("update", (Segment(self.shared_size + 1, MAX_MOVE), *validation))
         return Query("validation", validation) if validation and not self._done else None
 
     def contribute(self) -> Vector:
         if not self._assets:
             return np.array([len(self._training)], dtype=np.float64)
-        validation = [len(self._validating), self._validation_loss()] if self.fitting.validation else []
-        if self.round == self.fitting.rounds:
+        validation = [len(self._validating), self._validation_loss()] if self.settings.validation else []
+        if self.round == self.settings.rounds:
             return np.array(validation)
         move = self._train()
         if not np.abs(move).max() <= MAX_MOVE:
@@ -102,9 +102,9 @@ class WeightedAveraging(LocalEpochs):
         if not self._assets:
             self._assets.fill_(max(total[0], 1))
             return
-        if self.fitting.validation and self.round:
+        if self.settings.validation and self.round:
             self._keep_if_best(*total[-2:])
-        if self.round == self.fitting.rounds:
+        if self.round == self.settings.rounds:
             self._done.fill_(True)
             return
         self._move(total[: self.shared_size] / max(total[self.shared_size], 1 / float(self._assets)))
@@ -131,14 +131,14 @@ class WeightedAveraging(LocalEpochs):
 class ClientPrivateAveraging(LocalEpochs):
     """DP-FedAvg (McMahan et al., 2018): each client's whole move is clipped, and all weigh the same."""
 
-    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget) -> None:
-        super().__init__(objective, fitting)
+    def __init__(self, objective: Objective, settings: TrainingSettings, budget: Budget) -> None:
+        super().__init__(objective, settings)
         self._clip, self._clients = budget.privacy.clip, budget.senders
-        query = budget.query("update", self.shared_size, budget.round_charge(fitting.rounds), self._clip)
+        query = budget.query("update", self.shared_size, budget.round_charge(settings.rounds), self._clip)
         self._query = replace(query, segments=(Segment(self.shared_size, self._clip),))
 
     def describe(self) -> Query | None:
-        return self._query if self.round < self.fitting.rounds else None
+        return self._query if self.round < self.settings.rounds else None
 
     def contribute(self) -> Vector:
         try:

@@ -14,11 +14,11 @@ from securefed.errors import InputError
 from securefed.learning.policy import check_policy
 from securefed.learning.task import Task
 from securefed.protocol import client
-from securefed.protocol.charter import Charter
 from securefed.protocol.learner import Query
+from securefed.protocol.manifest import Manifest
 
 
-class TaskClient(client.Client):
+class TaskClient(client.ProtocolClient):
     """Carries out a `task`, if the policy allows it and the `folder` holds no run on other data.
 
     `allow` names the risks that it accepts beside those of its ledger's policy. The
@@ -27,7 +27,7 @@ class TaskClient(client.Client):
 
     def __init__(
         self,
-        charter: Charter,
+        manifest: Manifest,
         identity: Identity,
         task: Task[Any, Any, Any],
         *,
@@ -41,7 +41,7 @@ class TaskClient(client.Client):
         self._privacy = task.configuration.privacy
         terms, budget = check_policy(task.configuration, allow, ledger), task.configuration.budget
         super().__init__(
-            charter,
+            manifest,
             identity,
             task.learner,
             folder=folder,
@@ -61,13 +61,13 @@ class TaskClient(client.Client):
 
     @classmethod
     def simulated(
-        cls, charter: Charter, identity: Identity, task: Task[Any, Any, Any], **options: Any
+        cls, manifest: Manifest, identity: Identity, task: Task[Any, Any, Any], **options: Any
     ) -> Self:
         """A client without real peers accepts every risk. A ledger in memory holds it to its epsilon."""
         privacy, ledger = task.configuration.privacy, None
         if privacy and privacy.guaranteed:
             ledger = Ledger(None, Policy(privacy.epsilon, privacy.delta, privacy.unit))
-        return cls(charter, identity, task, ledger=ledger, allow=get_args(Allowance), **options)
+        return cls(manifest, identity, task, ledger=ledger, allow=get_args(Allowance), **options)
 
     @property
     def epsilon(self) -> float:

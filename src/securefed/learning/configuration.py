@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.settings import Fitting, Privacy, Table
-from securefed.protocol.rules import Rules
+from securefed.learning.settings import Privacy, Table, TrainingSettings
+from securefed.protocol.aggregation import Aggregation
 
 
 class Configuration(Table):
@@ -15,8 +15,8 @@ class Configuration(Table):
 
     always_signed: ClassVar[tuple[str, ...]] = ("training", "aggregation", "privacy")
 
-    training: Fitting = Fitting()
-    aggregation: Rules = Rules()
+    training: TrainingSettings = TrainingSettings()
+    aggregation: Aggregation = Aggregation()
     privacy: Privacy | None = None
 
     @property
@@ -98,7 +98,11 @@ class Configuration(Table):
     def _place(self, option: str) -> tuple[str, str]:
         if option == "aggregation":
             return "aggregation", "scheme"
-        for name, table in (("training", type(self.training)), ("privacy", Privacy), ("aggregation", Rules)):
+        for name, table in (
+            ("training", type(self.training)),
+            ("privacy", Privacy),
+            ("aggregation", Aggregation),
+        ):
             if option in table.model_fields:
                 return name, option
         raise InputError(f"there is no option {option!r}")

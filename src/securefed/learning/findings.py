@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import safetensors.numpy
 
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Vector
 
 

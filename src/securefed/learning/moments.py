@@ -4,7 +4,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Segment, Vector
 
 MAX_ROWS = 2.0**32

@@ -16,8 +16,8 @@ from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import follow_weights, trainable
 from securefed.errors import InputError
 from securefed.learning.examples import Batch, Examples
-from securefed.learning.settings import Fitting
-from securefed.learning.trainee import Tensors
+from securefed.learning.settings import TrainingSettings
+from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Vector
 
 MAX_MOVE = 64.0  # of one weight in one round
@@ -40,8 +40,8 @@ class Objective:
 class NetworkLearner(ABC):
     """Between rounds `weights` holds the shared model and this client's personal layers."""
 
-    def __init__(self, objective: Objective, fitting: Fitting) -> None:
-        self.objective, self.fitting = objective, fitting
+    def __init__(self, objective: Objective, settings: TrainingSettings) -> None:
+        self.objective, self.settings = objective, settings
         named = trainable(objective.module, objective.order)
         self.parameters = list(named.values())
         is_personal = _personal_entries(named, objective.personal)
@@ -52,7 +52,7 @@ class NetworkLearner(ABC):
         self.shared_size = len(self.weights) - len(self.personal)
         self.kept = self.weights.clone()  # the model to end with
         self._round = torch.zeros((), dtype=torch.int64)
-        self.losses = torch.full((2, fitting.rounds), torch.nan, dtype=torch.float64)  # training, validation
+        self.losses = torch.full((2, settings.rounds), torch.nan, dtype=torch.float64)  # training, validation
 
     @abstractmethod
     def describe(self) -> Query | None: ...
@@ -70,13 +70,13 @@ class NetworkLearner(ABC):
 
     @property
     def rate(self) -> float:
-        cosine = (1 + math.cos(math.pi * self.round / self.fitting.rounds)) / 2
-        return self.fitting.learning_rate * (cosine if self.fitting.schedule == "cosine" else 1)
+        cosine = (1 + math.cos(math.pi * self.round / self.settings.rounds)) / 2
+        return self.settings.learning_rate * (cosine if self.settings.schedule == "cosine" else 1)
 
     def generator(self, *purpose: int) -> np.random.Generator:
         """Repeatable randomness, for choices that no privacy guarantee rests on."""
         return np.random.default_rng(
-            [self.fitting.seed, zlib.crc32(self.objective.client.encode()), *purpose]
+            [self.settings.seed, zlib.crc32(self.objective.client.encode()), *purpose]
         )
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
@@ -98,9 +98,9 @@ class NetworkLearner(ABC):
 
     def finish_round(self) -> None:
         self._round += 1
-        if not self.fitting.validation:
-            averaged = max(1, round(self.fitting.average * self.fitting.rounds))
-            self.kept.lerp_(self.weights, 1 / max(1, self.round - (self.fitting.rounds - averaged)))
+        if not self.settings.validation:
+            averaged = max(1, round(self.settings.average * self.settings.rounds))
+            self.kept.lerp_(self.weights, 1 / max(1, self.round - (self.settings.rounds - averaged)))
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that changes. Restoring writes into them, so none is ever replaced."""
@@ -116,7 +116,7 @@ class NetworkLearner(ABC):
             tensor.copy_(saved[name])
 
     def progress(self) -> float:
-        return self.round / self.fitting.rounds
+        return self.round / self.settings.rounds
 
     def export(self) -> Tensors:
         self.load(self.kept)

@@ -11,17 +11,19 @@ from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import AdamW
-from securefed.learning.settings import Fitting
+from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
 
 
 class AssetPrivate(NetworkLearner):
     _query: Query
 
-    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget, noise: Noise) -> None:
-        super().__init__(objective, fitting)
+    def __init__(
+        self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
+    ) -> None:
+        super().__init__(objective, settings)
         self._privacy, self._assets = budget.privacy, budget.units
-        self._charge, self._noise = budget.round_charge(fitting.rounds), noise
+        self._charge, self._noise = budget.round_charge(settings.rounds), noise
         self._gradients = ClippedGradients(
             objective.module, objective.losses, separable=objective.separable, order=objective.order
         )
@@ -34,7 +36,7 @@ class AssetPrivate(NetworkLearner):
         self.randomness = budget.asset_randomness(objective.client)
 
     def describe(self) -> Query | None:
-        return self._query if self.round < self.fitting.rounds else None
+        return self._query if self.round < self.settings.rounds else None
 
     def _clipped_sum(self, weights: Tensor, step: int) -> Tensor:
         """The sum of the sampled assets' gradients, each clipped over shared and personal layers together."""
@@ -70,10 +72,14 @@ class AssetPrivate(NetworkLearner):
 class SharedSteps(AssetPrivate):
     """One step a round, on the sum of all clients' gradients. The protocol adds the noise."""
 
-    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget, noise: Noise) -> None:
-        super().__init__(objective, fitting, budget, noise)
-        self._shared_optimiser = AdamW(self.weights[self.shared], fitting.weight_decay, fitting.momentum)
-        self._personal_optimiser = AdamW(self.weights[self.personal], fitting.weight_decay, fitting.momentum)
+    def __init__(
+        self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
+    ) -> None:
+        super().__init__(objective, settings, budget, noise)
+        self._shared_optimiser = AdamW(self.weights[self.shared], settings.weight_decay, settings.momentum)
+        self._personal_optimiser = AdamW(
+            self.weights[self.personal], settings.weight_decay, settings.momentum
+        )
         self._query = budget.query("gradient", self.shared_size, self._charge, budget.privacy.clip)
 
     def contribute(self) -> Vector:
@@ -101,9 +107,11 @@ class SharedSteps(AssetPrivate):
 class LocalSteps(AssetPrivate):
     """Several steps a round at each client, each with the full noise. Their moves are averaged equally."""
 
-    def __init__(self, objective: Objective, fitting: Fitting, budget: Budget, noise: Noise) -> None:
-        super().__init__(objective, fitting, budget, noise)
-        self._optimiser = AdamW(self.weights, fitting.weight_decay, fitting.momentum)
+    def __init__(
+        self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
+    ) -> None:
+        super().__init__(objective, settings, budget, noise)
+        self._optimiser = AdamW(self.weights, settings.weight_decay, settings.momentum)
         self._query = Query("update", (Segment(self.shared_size + 1, MAX_MOVE),), self._charge)
 
     def contribute(self) -> Vector:

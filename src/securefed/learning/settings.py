@@ -35,7 +35,7 @@ class Table(Signable):
             raise InputError(f"{path}: {error}") from None
 
 
-class Fitting(Table):
+class TrainingSettings(Table):
     """How any model is trained: the part of the `[training]` table that needs no RUL."""
 
     always_signed: ClassVar[tuple[str, ...]] = (
@@ -55,10 +55,15 @@ class Fitting(Table):
     validation: float = option(0.0, "The share of the assets whose loss picks the best round.", ge=0, lt=1)
 
 
-class Growing(Fitting):
+class TreeSettings(TrainingSettings):
     """For boosted trees, `rounds` is the number of trees. Each takes `depth` sums."""
 
-    always_signed: ClassVar[tuple[str, ...]] = (*Fitting.always_signed, "depth", "bins", "feature_share")
+    always_signed: ClassVar[tuple[str, ...]] = (
+        *TrainingSettings.always_signed,
+        "depth",
+        "bins",
+        "feature_share",
+    )
 
     depth: int = option(4, "Levels of a boosted tree.", ge=1, le=8)
     bins: int = option(32, "Bins of a feature, for boosted trees.", ge=2, le=256)

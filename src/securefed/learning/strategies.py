@@ -5,16 +5,16 @@ from securefed.learning.averaging import ClientPrivateAveraging, WeightedAveragi
 from securefed.learning.budget import Budget
 from securefed.learning.network import NetworkLearner, Objective
 from securefed.learning.private import LocalSteps, SharedSteps
-from securefed.learning.settings import Fitting
+from securefed.learning.settings import TrainingSettings
 
 
 def network_learner(
-    objective: Objective, fitting: Fitting, budget: Budget | None, noise: Noise | None = None
+    objective: Objective, settings: TrainingSettings, budget: Budget | None, noise: Noise | None = None
 ) -> NetworkLearner:
     """FedPer when the objective has personal layers, FedAvg otherwise. `noise` is as for a task."""
     if budget is None:
-        return WeightedAveraging(objective, fitting)
+        return WeightedAveraging(objective, settings)
     if budget.privacy.unit == "client":
-        return ClientPrivateAveraging(objective, fitting, budget)
+        return ClientPrivateAveraging(objective, settings, budget)
     steps = SharedSteps if budget.privacy.local_steps == 1 else LocalSteps
-    return steps(objective, fitting, budget, noise or budget.noise(objective.client, "learner"))
+    return steps(objective, settings, budget, noise or budget.noise(objective.client, "learner"))

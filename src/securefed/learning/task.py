@@ -10,7 +10,7 @@ from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.configuration import Configuration
-from securefed.learning.trainee import Trainee
+from securefed.learning.trainer import Trainer
 
 Settings = TypeVar("Settings", bound=Configuration)
 Unit = TypeVar("Unit")
@@ -44,12 +44,12 @@ class Task(ABC, Generic[Settings, Unit, Outcome]):
             )
 
     @cached_property
-    def learner(self) -> Trainee:
+    def learner(self) -> Trainer:
         """It is built on first use, which raises `InputError` if the task cannot be trained."""
         return self._build_learner(self.configuration.budget)
 
     @abstractmethod
-    def _build_learner(self, budget: Budget | None) -> Trainee: ...
+    def _build_learner(self, budget: Budget | None) -> Trainer: ...
 
     @abstractmethod
     def digest(self) -> bytes:

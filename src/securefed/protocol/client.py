@@ -16,9 +16,9 @@ from securefed.dp.noise import Noise
 from securefed.errors import InputError, RunError
 from securefed.protocol import messages, recovery, refusals
 from securefed.protocol.account import Account
-from securefed.protocol.charter import MAX_CHARTER_BYTES, Charter
 from securefed.protocol.keysum import Keyring
 from securefed.protocol.learner import Learner, Query
+from securefed.protocol.manifest import MAX_MANIFEST_BYTES, Manifest
 from securefed.protocol.messages import KINDS, NOTHING, SETUP, STATEMENT_BYTES, Fields, Kind, Request
 from securefed.protocol.refusals import Ended, Malformed, PlanMismatch, Refusal, Replay
 from securefed.protocol.release import Declaration
@@ -32,8 +32,8 @@ class LostFolder(Replay):
     """The coordinator is in the middle of a run with this member, of which the client has no record."""
 
 
-class Client:
-    """Answers the coordinator's requests as far as the charter allows, and obeys nothing else.
+class ProtocolClient:
+    """Answers the coordinator's requests as far as the manifest allows, and obeys nothing else.
 
     With a `folder`, a client that is built again with a new learner goes on where it was killed. With
     `durable=False` the folder gets only the record of what was sent, on `close`. A `witness` is a file
@@ -48,7 +48,7 @@ class Client:
 
     def __init__(
         self,
-        charter: Charter,
+        manifest: Manifest,
         identity: Identity,
         learner: Learner,
         *,
@@ -60,20 +60,20 @@ class Client:
         noise: Noise | None = None,
         on_round: Callable[[int, Query], None] | None = None,
     ) -> None:
-        if (place := charter.places.get(identity.public.key)) is None:
+        if (index := manifest.indices.get(identity.public.key)) is None:
             raise InputError(f"the identity {identity.public.fingerprint} is not in the roster")
-        self.charter, self.name = charter, charter.names[place]
+        self.manifest, self.name = manifest, manifest.names[index]
         self.error: Exception | None = None  # why the last request was answered with a stop
         self._identity, self._lock = identity, threading.RLock()
         self._handling = self._closed = False
         self._witness = witness and Witness(witness, folder)
-        self._store = store = Store(folder and folder / CLIENT_FILE, charter, durable=durable)
-        self._memory = Memory(**_unpack(saved)) if (saved := store.get("memory")) else Memory(place)
-        if self._memory.place != place:
-            raise InputError(f"{folder} belongs to {charter.names[self._memory.place]!r}")
-        self._session = Session(charter, self._memory, store.get("hellos") or b"")
+        self._store = store = Store(folder and folder / CLIENT_FILE, manifest, durable=durable)
+        self._memory = Memory.restored(_unpack(saved)) if (saved := store.get("memory")) else Memory(index)
+        if self._memory.index != index:
+            raise InputError(f"{folder} belongs to {manifest.names[self._memory.index]!r}")
+        self._session = Session(manifest, self._memory, store.get("hellos") or b"")
         keyring = None
-        if charter.rules.scheme == "ckks":
+        if manifest.rules.scheme == "ckks":
             keyring = Keyring(**_unpack(saved)) if (saved := store.get("keyring")) else Keyring()
         if (saved := store.get("learner")) is not None:
             learner.restore(saved)
@@ -193,10 +193,10 @@ class Client:
 
     def _stop(self, error: Exception, request: bytes) -> bytes:
         """It says only what the coordinator can mend or should stop waiting for, and nothing secret."""
-        charter = self.charter.document if isinstance(error, PlanMismatch) else b""
+        manifest = self.manifest.document if isinstance(error, PlanMismatch) else b""
         run = messages.read_frame(request).fields["run"] if isinstance(error, LostFolder) else NOTHING
-        signed = messages.sign_reply(self._identity, "stop", SETUP, run, NOTHING, NOTHING, {}, charter)
-        return b"".join([*signed, charter])
+        signed = messages.sign_reply(self._identity, "stop", SETUP, run, NOTHING, NOTHING, {}, manifest)
+        return b"".join([*signed, manifest])
 
     def _guarded(self, request: bytes) -> bytes:
         if self._closed:
@@ -209,7 +209,7 @@ class Client:
         try:
             reply = self._answer(request)
             if self._witness:
-                sent = messages.read_statement(reply[:STATEMENT_BYTES], self.charter)
+                sent = messages.read_statement(reply[:STATEMENT_BYTES], self.manifest)
                 self._witness.note(self._memory.nonce, sent.round, sent.kind, messages.sha256(sent.raw))
         except Ended as refusal:
             self._end(refusal)
@@ -286,7 +286,7 @@ class Client:
             return self._replies.get("sync") or self._send("sync")
         if replica.release is None:
             return self._close(request)
-        if session.place not in self.charter.cohort(memory.round):
+        if session.index not in self.manifest.cohort(memory.round):
             raise Replay(f"asked to take part in round {memory.round}, which belongs to another cohort")
         return self._take_part(request)
 
@@ -297,11 +297,11 @@ class Client:
         if self._witness:
             self._witness.note(memory.nonce, memory.round, "total", memory.next_head)
 
-    def _hello(self, charter: Buffer) -> bytes:
-        if len(charter) > MAX_CHARTER_BYTES:
-            raise Malformed(f"a charter of {len(charter):,} bytes is larger than any plan")
-        if charter != self.charter.document:
-            raise PlanMismatch(f"the coordinator's plan differs: {self.charter.difference(bytes(charter))}")
+    def _hello(self, manifest: Buffer) -> bytes:
+        if len(manifest) > MAX_MANIFEST_BYTES:
+            raise Malformed(f"a manifest of {len(manifest):,} bytes is larger than any plan")
+        if manifest != self.manifest.document:
+            raise PlanMismatch(f"the coordinator's plan differs: {self.manifest.difference(bytes(manifest))}")
         if self.run is not None:
             raise Replay("invited to a new run, but this client has joined one; a new run needs a new folder")
         # Peers may spend as soon as they have this reply, so the budget is held from here. The nonce names
@@ -329,16 +329,16 @@ class Client:
         session, layout, ask = self._session, self._replica.layout, request.ask
         if ask == "upload":
             return self._upload(request)
-        if ask == "keys" and self.charter.rules.dropouts:
+        if ask == "keys" and self.manifest.rules.dropouts:
             return self._replies.get(ask) or self._send(ask, *recovery.offer_keys(session))
-        if ask in ("confirm", "reveal") and self.charter.rules.dropouts and "upload" in self._replies:
+        if ask in ("confirm", "reveal") and self.manifest.rules.dropouts and "upload" in self._replies:
             subject = recovery.accept_survivors(session, request.survivors, layout)
             shares = recovery.reveal(session, request.statements, subject) if ask == "reveal" else b""
             return self._replies.get(ask) or self._send(ask, subject, shares)
         raise Replay(f"asked for a {ask} message out of turn")
 
     def _upload(self, request: Request) -> bytes:
-        session, replica, rules = self._session, self._replica, self.charter.rules
+        session, replica, rules = self._session, self._replica, self.manifest.rules
         assert replica.release
         offers = recovery.check_keys(session, request) if rules.dropouts else []
         charge = self._check_charge()
@@ -363,8 +363,8 @@ class Client:
         if request.ask != "finish":
             return self._replies.get("close") or self._send("close")
         if "finish" not in self._replies:
-            closes = self._session.check(request.statements, "close", self.charter.everyone, 0)
-            if not self.charter.can_close(close.sender for close in closes):
+            closes = self._session.check(request.statements, "close", self.manifest.everyone, 0)
+            if not self.manifest.can_close(close.sender for close in closes):
                 raise refusals.TooFewClients("too few clients have confirmed the last sum")
             self._memory.finished = True
             self._send("finish")
@@ -382,12 +382,12 @@ class Client:
     ) -> bytes:
         """Sign a reply and commit it, with all the state behind it, before anyone can see it."""
         memory = self._memory
-        run, head = (self.charter.digest, memory.nonce) if kind == "hello" else (memory.run, memory.head)
+        run, head = (self.manifest.digest, memory.nonce) if kind == "hello" else (memory.run, memory.head)
         statement, header = messages.sign_reply(
             self._identity, kind, memory.round, run, head, subject, fields or {}, payload
         )
         # The record only grows. It stops a second message even if the state beside it was set back.
-        if not self._store.log(memory.round, kind, memory.place, statement + header):
+        if not self._store.log(memory.round, kind, memory.index, statement + header):
             raise RunError(f"this folder already records a {kind} message of round {memory.round}")
         reply = b"".join([statement, header, payload])
         self._store.put(f"reply {kind}", reply)

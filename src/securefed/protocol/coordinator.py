@@ -15,7 +15,7 @@ from securefed.crypto.ring import WORD, Buffer, Shape, Tally
 from securefed.crypto.shamir import SHARE_BYTES
 from securefed.errors import RunError
 from securefed.protocol import keysum, messages, recovery
-from securefed.protocol.charter import MAX_CHARTER_BYTES, Charter
+from securefed.protocol.manifest import MAX_MANIFEST_BYTES, Manifest
 from securefed.protocol.messages import (
     NOTHING,
     SETUP,
@@ -28,7 +28,7 @@ from securefed.protocol.messages import (
 )
 from securefed.protocol.refusals import ClientStopped, Fork, Malformed, PlanMismatch, Refusal, Replay
 from securefed.protocol.release import Declaration, payload_bytes
-from securefed.protocol.requests import Progress, RequestWriter
+from securefed.protocol.requests import CoordinatorState, RequestWriter
 from securefed.protocol.store import COORDINATOR, COORDINATOR_FILE, Store
 
 PAYLOAD_BUDGET = 2**25  # bytes of payloads that the transcript keeps before it turns to a sample
@@ -44,20 +44,20 @@ class _Inbox:
     shape: Shape = Shape(0)  # noqa: RUF009
 
 
-class Coordinator:
+class ProtocolCoordinator:
     """Send each client its entry of `requests()`, pass the replies to `receive`, and repeat until `done`.
 
     With a `folder` it writes the transcript there, and goes on after a kill when it is built again. With
     `durable=False` the folder gets only the transcript, on `close`. Several threads may call it at once.
     """
 
-    def __init__(self, charter: Charter, *, folder: Path | None, durable: bool = True) -> None:
-        self.charter = charter
-        self._store = Store(folder and folder / COORDINATOR_FILE, charter, durable=durable)
+    def __init__(self, manifest: Manifest, *, folder: Path | None, durable: bool = True) -> None:
+        self.manifest = manifest
+        self._store = Store(folder and folder / COORDINATOR_FILE, manifest, durable=durable)
         if saved := self._store.get("progress"):
-            self._progress = Progress(**msgpack.unpackb(saved))
+            self._progress = CoordinatorState(**msgpack.unpackb(saved))
         else:
-            self._progress = Progress(list(charter.everyone), [SETUP] * len(charter.names))
+            self._progress = CoordinatorState(list(manifest.everyone), [SETUP] * len(manifest.names))
         self._inbox = _Inbox()
         self._lock = threading.RLock()
         self._failure: str | None = None  # why memory and folder may have come apart
@@ -77,7 +77,7 @@ class Coordinator:
     def missing(self) -> tuple[str, ...]:
         """The clients that were asked in this stage and have not answered."""
         with self._lock:
-            return tuple(self.charter.names[place] for place in self._waiting())
+            return tuple(self.manifest.names[index] for index in self._waiting())
 
     @property
     def done(self) -> bool:
@@ -89,25 +89,25 @@ class Coordinator:
     def can_move_on(self) -> bool:
         """Whether the rules allow this stage to end without the missing clients."""
         with self._lock:
-            charter, round, present = self.charter, self._progress.round, self._inbox.statements
+            manifest, round, present = self.manifest, self._progress.round, self._inbox.statements
             if self.stage == "finish":
-                return not self.done and charter.can_close(set(charter.everyone) - set(self._waiting()))
+                return not self.done and manifest.can_close(set(manifest.everyone) - set(self._waiting()))
             if self.stage == "close":
-                return charter.can_close(present)
-            return round != SETUP and len(present) >= charter.quorum(round)
+                return manifest.can_close(present)
+            return round != SETUP and len(present) >= manifest.quorum(round)
 
     def requests(self) -> dict[str, bytes]:
         """What to send to each missing client. Sending a request again is always safe."""
         with self._lock:
             self._check_sound()
-            writer = RequestWriter(self.charter, self._progress, self._store)
-            return {self.charter.names[place]: writer.request(place) for place in self._waiting()}
+            writer = RequestWriter(self.manifest, self._progress, self._store)
+            return {self.manifest.names[index]: writer.request(index) for index in self._waiting()}
 
     def receive(self, reply: bytes) -> None:
         """Take a reply. A repeated or late one is harmless, and a refused one changes nothing."""
         # Hashing a large reply needs no lock, so threads do it side by side.
-        statement = messages.read_statement(reply[:STATEMENT_BYTES], self.charter)
-        messages.check_signature(statement, self.charter)
+        statement = messages.read_statement(reply[:STATEMENT_BYTES], self.manifest)
+        messages.check_signature(statement, self.manifest)
         frame = messages.read_frame(memoryview(reply)[STATEMENT_BYTES:])
         if len(frame.payload) > payload_bytes(Shape(2 * messages.MAX_WORDS), "ckks"):
             raise Malformed(f"a reply of {len(reply):,} bytes is larger than any sum")
@@ -153,17 +153,17 @@ class Coordinator:
 
     def _receive(self, statement: Statement, frame: Frame) -> None:
         progress = self._progress
-        kind, sender, name = statement.kind, statement.sender, self.charter.names[statement.sender]
+        kind, sender, name = statement.kind, statement.sender, self.manifest.names[statement.sender]
         if kind == "stop":
-            if 0 < len(frame.payload) <= MAX_CHARTER_BYTES:
+            if 0 < len(frame.payload) <= MAX_MANIFEST_BYTES:
                 raise PlanMismatch(
-                    f"the plan of {name!r} differs: {self.charter.difference(bytes(frame.payload))}"
+                    f"the plan of {name!r} differs: {self.manifest.difference(bytes(frame.payload))}"
                 )
             if statement.run == progress.run != NOTHING:  # only a client without state names the run
-                then = "it counts as a dropout" if self.charter.rules.dropouts else "the run cannot go on"
+                then = "it counts as a dropout" if self.manifest.rules.dropouts else "the run cannot go on"
                 raise ClientStopped(f"{name!r} has lost its state, and {then} unless its folder is put back")
             raise ClientStopped(f"{name!r} has stopped in round {self.round}; only that site knows why")
-        if statement.run != (self.charter.digest if kind == "hello" else progress.run):
+        if statement.run != (self.manifest.digest if kind == "hello" else progress.run):
             raise Replay(f"a message of {name!r} belongs to another run")
         if not SETUP <= statement.round <= progress.round:
             raise Replay(f"a message of {name!r} belongs to a round that has not begun")
@@ -172,7 +172,7 @@ class Coordinator:
         if current and kind == "close" and self.stage == self._first_stage and not self._inbox.statements:
             # The coordinator has no learner, so it is the clients who say that no sum is left.
             self._check_head(statement)
-            self._enter("close", list(self.charter.everyone))
+            self._enter("close", list(self.manifest.everyone))
         if current and kind != "sync" and STAGES.index(kind) > STAGES.index(self.stage):
             raise Replay(f"{name!r} sent a {kind} message in the {self.stage} stage")
         awaited = (
@@ -197,24 +197,24 @@ class Coordinator:
 
     @property
     def _first_stage(self) -> Stage:
-        return "keys" if self.charter.rules.dropouts else "upload"
+        return "keys" if self.manifest.rules.dropouts else "upload"
 
     def _waiting(self) -> list[int]:
-        return [place for place in self._progress.asked if place not in self._inbox.statements]
+        return [index for index in self._progress.asked if index not in self._inbox.statements]
 
     def _check_head(self, statement: Statement) -> None:
         if statement.kind != "hello" and statement.head != self._progress.head:
             raise Fork(
-                f"{self.charter.names[statement.sender]!r} has seen other sums than this coordinator's"
+                f"{self.manifest.names[statement.sender]!r} has seen other sums than this coordinator's"
             )
 
     def _take(self, statement: Statement, frame: Frame) -> None:
-        progress, inbox, scheme = self._progress, self._inbox, self.charter.rules.scheme
-        name, peers = self.charter.names[statement.sender], len(progress.asked) - 1
+        progress, inbox, scheme = self._progress, self._inbox, self.manifest.rules.scheme
+        name, peers = self.manifest.names[statement.sender], len(progress.asked) - 1
         self._check_head(statement)
         shape, vector, rest = None, 0, 0
         if self.stage == "setup":
-            shape = keysum.shape(self.charter)
+            shape = keysum.shape(self.manifest)
             vector, rest = shape.words * WORD.itemsize, peers * keysum.BOX_BYTES
         elif self.stage == "keys":
             rest = peers * recovery.BOX_BYTES
@@ -224,7 +224,7 @@ class Coordinator:
             if shape.words > messages.MAX_WORDS or bool(shape.wide) != bool(shape.limbs):
                 raise Malformed(f"{name!r} describes a sum of a size that is not allowed")
             if inbox.statements and (statement.subject, shape) != (progress.layout, inbox.shape):
-                first = self.charter.names[next(iter(inbox.statements))]
+                first = self.manifest.names[next(iter(inbox.statements))]
                 raise PlanMismatch(f"{name!r} and {first!r} describe different sums in round {self.round}")
         elif self.stage in ("confirm", "reveal"):
             if statement.subject != messages.survivors_digest(
@@ -247,25 +247,25 @@ class Coordinator:
     def _end_stage(self) -> None:
         progress, inbox, store, stage = self._progress, self._inbox, self._store, self.stage
         present = sorted(inbox.statements)
-        statements = [inbox.statements[place] for place in present]
+        statements = [inbox.statements[index] for index in present]
         if stage in ("setup", "keys"):
             self._deal_boxes(keysum.BOX_BYTES if stage == "setup" else recovery.BOX_BYTES, present)
         if stage == "close":  # a quorum of each cohort is all that clients need to check
-            turns = range(self.charter.rules.cohorts)
+            turns = range(self.manifest.rules.cohorts)
             quorums = (
-                [p for p in self.charter.cohort(t) if p in present][: self.charter.quorum(t)] for t in turns
+                [p for p in self.manifest.cohort(t) if p in present][: self.manifest.quorum(t)] for t in turns
             )
-            statements = [inbox.statements[place] for place in sorted(chain(*quorums))]
+            statements = [inbox.statements[index] for index in sorted(chain(*quorums))]
         if stage in ("hello", "keys", "confirm", "close"):
             store.put(stage, messages.joined(statements))
 
         if stage == "hello":
-            progress.run = progress.head = messages.run_id(self.charter, statements)
-            self._enter("setup", present) if self.charter.rules.scheme == "ckks" else self._next_round()
+            progress.run = progress.head = messages.run_id(self.manifest, statements)
+            self._enter("setup", present) if self.manifest.rules.scheme == "ckks" else self._next_round()
         elif stage == "keys":
             progress.key_set = messages.key_set_digest(statements)
             self._enter("upload", present)
-        elif inbox.tally and self.charter.rules.dropouts:
+        elif inbox.tally and self.manifest.rules.dropouts:
             store.put("masked sum", bytes(inbox.tally.payload()))
             progress.shape = list(inbox.shape)
             self._enter("confirm", present)
@@ -277,7 +277,7 @@ class Coordinator:
             self._publish(self._unmasked(), progress.asked, store["confirm"])
         else:
             progress.done = stage == "finish"
-            self._enter("finish", self._waiting() if progress.done else list(self.charter.everyone))
+            self._enter("finish", self._waiting() if progress.done else list(self.manifest.everyone))
 
     def _deal_boxes(self, size: int, present: list[int]) -> None:
         """Each sender made a box for every other client that was asked, in the roster's order."""
@@ -292,9 +292,9 @@ class Coordinator:
         progress = self._progress
         tally = Tally(Shape(*progress.shape))
         tally.add(self._store["masked sum"])
-        if self.charter.rules.scheme == "mask":
+        if self.manifest.rules.scheme == "mask":
             raws = messages.pieces(self._store["keys"], STATEMENT_BYTES)
-            offers = [messages.read_statement(raw, self.charter) for raw in raws]
+            offers = [messages.read_statement(raw, self.manifest) for raw in raws]
             context = messages.pad_context(
                 progress.run, progress.round, progress.head, progress.layout, progress.key_set
             )
@@ -325,7 +325,7 @@ class Coordinator:
         while progress.oldest < min(progress.positions):  # every client has absorbed it
             self._store.delete(f"total {progress.oldest}")
             progress.oldest += 1
-        self._enter(self._first_stage, list(self.charter.cohort(progress.round)))
+        self._enter(self._first_stage, list(self.manifest.cohort(progress.round)))
 
     def _enter(self, stage: Stage, asked: list[int]) -> None:
         """Commit before any request of the new stage exists, so that a restart asks the same again."""
@@ -335,7 +335,7 @@ class Coordinator:
             self._store.commit()
 
     def _log(self, round: int, kind: str, sender: int, header: bytes, payload: Buffer) -> None:
-        rules, turn = self.charter.rules, round // self.charter.rules.cohorts
+        rules, turn = self.manifest.rules, round // self.manifest.rules.cohorts
         # The sample is of pairs of turns, 2^k and 2^k + 1, in which an audit can look for a reused mask.
         sampled = turn.bit_count() == 1 or (turn - 1).bit_count() == 1
         keep = rules.transcript == "all" or round < self._progress.sampling_from or sampled or not payload

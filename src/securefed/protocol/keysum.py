@@ -11,7 +11,7 @@ from securefed.crypto.randomness import KEY_BYTES
 from securefed.crypto.ring import Buffer, Shape, Tally
 from securefed.crypto.seal import DEGREE
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.messages import NOTHING, Statement
 from securefed.protocol.refusals import Fork
 from securefed.protocol.session import Session
@@ -19,9 +19,9 @@ from securefed.protocol.session import Session
 BOX_BYTES = KEY_BYTES + keys.SEAL_OVERHEAD
 
 
-def shape(charter: Charter) -> Shape:
+def shape(manifest: Manifest) -> Shape:
     """A key for each cohort."""
-    return Shape(DEGREE * charter.rules.cohorts)
+    return Shape(DEGREE * manifest.rules.cohorts)
 
 
 @dataclass(repr=False)
@@ -42,9 +42,9 @@ class Keyring:
 
     def offer(self, session: Session) -> tuple[bytes, bytes]:
         """A commitment to a pad's seed; the key under masks and that pad, and the seed for each peer."""
-        tally, cohort = Tally(shape(session.charter)), session.place % session.charter.rules.cohorts
+        tally, cohort = Tally(shape(session.manifest)), session.index % session.manifest.rules.cohorts
         tally.narrow.view(np.int32).reshape(-1, DEGREE)[cohort] = self.coefficients
-        pairs = masking.pairwise(session.place, session.pair_secrets, session.pad_context(NOTHING))
+        pairs = masking.pairwise(session.index, session.pair_secrets, session.pad_context(NOTHING))
         masking.apply(tally, [Mask(self.pad_seed), *pairs])
         commitment = keys.digest("pad seed", self.pad_seed)
         boxes = [session.seal(peer, commitment, self.pad_seed) for peer in session.pair_secrets]
@@ -56,11 +56,11 @@ class Keyring:
         seeds = []
         for offer in offers:
             seeds.append(
-                self.pad_seed if offer.sender == session.place else session.unseal(offer, next(boxes))
+                self.pad_seed if offer.sender == session.index else session.unseal(offer, next(boxes))
             )
             if keys.digest("pad seed", seeds[-1]) != offer.subject:
-                raise Fork(f"{session.charter.names[offer.sender]!r} sealed another seed than it signed")
-        tally = Tally(shape(session.charter))
+                raise Fork(f"{session.manifest.names[offer.sender]!r} sealed another seed than it signed")
+        tally = Tally(shape(session.manifest))
         tally.add(masked_sum)
         masking.apply(tally, [Mask(seed, subtract=True) for seed in seeds])
         self.sums = tuple(map(ckks.key_of, tally.narrow.view(np.int32).reshape(-1, DEGREE)))

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from securefed.crypto.identity import Identity
 from securefed.crypto.keys import digest
 from securefed.crypto.ring import Buffer
-from securefed.protocol.charter import MAX_CLIENTS, Charter
+from securefed.protocol.manifest import MAX_CLIENTS, Manifest
 from securefed.protocol.refusals import Forgery, Malformed, UnknownClient
 
 MAGIC, VERSION = b"SFED", 1
@@ -67,7 +67,7 @@ class Strict(BaseModel):
 
 
 class Request(Strict):
-    """The payload is the charter in a hello, and otherwise frames of the sizes in `totals`."""
+    """The payload is the manifest in a hello, and otherwise frames of the sizes in `totals`."""
 
     ask: Stage | Literal["sync"]
     run: bytes
@@ -151,7 +151,7 @@ def sign_reply(
     return signed + identity.sign(signed), body
 
 
-def read_statement(raw: bytes, charter: Charter) -> Statement:
+def read_statement(raw: bytes, manifest: Manifest) -> Statement:
     """Decode a statement from a member of the roster, without checking its signature."""
     if len(raw) != STATEMENT_BYTES:
         raise Malformed("a signed statement is cut short")
@@ -159,17 +159,17 @@ def read_statement(raw: bytes, charter: Charter) -> Statement:
     _check_version(magic, version)
     if kind not in _KINDS:
         raise Malformed("a signed statement is of no known kind")
-    if key not in charter.places:
+    if key not in manifest.indices:
         raise UnknownClient("a message is signed by an identity that is not in the roster")
-    return Statement(_KINDS[kind], round, charter.places[key], run, head, subject, body, raw)
+    return Statement(_KINDS[kind], round, manifest.indices[key], run, head, subject, body, raw)
 
 
-def check_signature(statement: Statement, charter: Charter) -> None:
+def check_signature(statement: Statement, manifest: Manifest) -> None:
     try:
         signed, signature = statement.raw[: _SIGNED.size], statement.raw[_SIGNED.size :]
-        charter.identities[statement.sender].verify(signature, signed)
+        manifest.identities[statement.sender].verify(signature, signed)
     except InvalidSignature:
-        name = charter.names[statement.sender]
+        name = manifest.names[statement.sender]
         raise Forgery(f"a {statement.kind} message does not bear the signature of {name!r}") from None
 
 
@@ -190,9 +190,9 @@ def joined(statements: Iterable[Statement]) -> bytes:
     return b"".join(statement.raw for statement in statements)
 
 
-def run_id(charter: Charter, hellos: Sequence[Statement]) -> bytes:
+def run_id(manifest: Manifest, hellos: Sequence[Statement]) -> bytes:
     """A hello's head is its sender's nonce, and its subject the sender's key. The chain starts at this id."""
-    return digest("run", charter.digest, *(hello.head + hello.subject for hello in hellos))
+    return digest("run", manifest.digest, *(hello.head + hello.subject for hello in hellos))
 
 
 def next_head(head: bytes, total: Total) -> bytes:

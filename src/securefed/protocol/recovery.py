@@ -20,24 +20,24 @@ BOX_BYTES = 2 * SHARE_BYTES + keys.SEAL_OVERHEAD
 
 def offer_keys(session: Session) -> tuple[bytes, bytes]:
     """A fresh public mask key, and for each peer a sealed share of the self-mask seed and of that key."""
-    memory, charter = session.memory, session.charter
-    cohort, threshold = charter.cohort(memory.round), charter.quorum(memory.round)
+    memory, manifest = session.memory, session.manifest
+    cohort, threshold = manifest.cohort(memory.round), manifest.quorum(memory.round)
     memory.self_seed, memory.mask_key = keys.new_secret(), keys.new_secret()
-    public = ExchangeKey(memory.mask_key, session.place).public
+    public = ExchangeKey(memory.mask_key, session.index).public
     of_seed, of_key = (
         shamir.split(secret, cohort, threshold) for secret in (memory.self_seed, memory.mask_key)
     )
     shares = {holder: seed + key for holder, seed, key in zip(cohort, of_seed, of_key, strict=True)}
-    memory.held_shares = {session.place: shares.pop(session.place)}
+    memory.held_shares = {session.index: shares.pop(session.index)}
     return public, b"".join(session.seal(holder, public, share) for holder, share in shares.items())
 
 
 def check_keys(session: Session, request: Request) -> list[Statement]:
-    memory, charter = session.memory, session.charter
+    memory, manifest = session.memory, session.manifest
     offers = session.check(
-        request.statements, "keys", charter.cohort(memory.round), charter.quorum(memory.round)
+        request.statements, "keys", manifest.cohort(memory.round), manifest.quorum(memory.round)
     )
-    if not memory.mask_key or all(offer.sender != session.place for offer in offers):
+    if not memory.mask_key or all(offer.sender != session.index for offer in offers):
         raise Malformed("this client is asked to upload, but its key is not among those of the round")
     if memory.key_set not in (messages.NOTHING, messages.key_set_digest(offers)):
         raise SecondUpload(f"asked for a second upload in round {memory.round}, under other clients' keys")
@@ -47,15 +47,15 @@ def check_keys(session: Session, request: Request) -> list[Statement]:
 def take_keys(session: Session, offers: Sequence[Statement], sealed: bytes, layout: bytes) -> list[Mask]:
     """Keep the shares that peers sealed for this client, and return the masks of its upload."""
     memory = session.memory
-    peers = [offer for offer in offers if offer.sender != session.place]
+    peers = [offer for offer in offers if offer.sender != session.index]
     boxes = messages.pieces(sealed, BOX_BYTES, len(peers))
     shares = {peer.sender: session.unseal(peer, box) for peer, box in zip(peers, boxes, strict=True)}
-    key = ExchangeKey(memory.mask_key, session.place)
+    key = ExchangeKey(memory.mask_key, session.index)
     secrets = session.agree(key, {peer.sender: peer.subject for peer in peers})
     memory.held_shares |= shares
     memory.key_set = messages.key_set_digest(offers)
     context = session.pad_context(layout)
-    return [Mask(keys.derive(memory.self_seed, context)), *masking.pairwise(session.place, secrets, context)]
+    return [Mask(keys.derive(memory.self_seed, context)), *masking.pairwise(session.index, secrets, context)]
 
 
 def accept_survivors(session: Session, survivors: tuple[int, ...], layout: bytes) -> bytes:
@@ -65,10 +65,10 @@ def accept_survivors(session: Session, survivors: tuple[int, ...], layout: bytes
         raise BothShares(f"shown a second list of survivors in round {memory.round}")
     if (
         list(survivors) != sorted(memory.held_shares.keys() & set(survivors))
-        or session.place not in survivors
+        or session.index not in survivors
     ):
         raise Malformed("the list of survivors lacks this client, or names one that offered no key")
-    if len(survivors) < (quorum := session.charter.quorum(memory.round)):
+    if len(survivors) < (quorum := session.manifest.quorum(memory.round)):
         raise TooFewClients(f"only {len(survivors)} clients are said to survive, and {quorum} must")
     memory.survivors = survivors
     return messages.survivors_digest(layout, memory.key_set, survivors)
@@ -78,7 +78,7 @@ def reveal(session: Session, confirmations: bytes, subject: bytes) -> bytes:
     """One share for each client that offered a key: of its seed if it survived, otherwise of its key."""
     memory = session.memory
     survivors = set(memory.survivors)
-    session.check(confirmations, "confirm", survivors, session.charter.quorum(memory.round), subject)
+    session.check(confirmations, "confirm", survivors, session.manifest.quorum(memory.round), subject)
     return b"".join(
         shares[:SHARE_BYTES] if owner in survivors else shares[SHARE_BYTES:]
         for owner, shares in sorted(memory.held_shares.items())

@@ -15,10 +15,10 @@ from securefed.crypto.ring import WORD, Shape, Tally
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import Noise, largest_step, share_deviation
 from securefed.errors import InputError, RunError
+from securefed.protocol.aggregation import Scheme
 from securefed.protocol.learner import Query
 from securefed.protocol.messages import MAX_SEGMENTS, MAX_WORDS, Count, Fields, Strict
 from securefed.protocol.refusals import OutOfRange
-from securefed.protocol.rules import Scheme
 
 NOISE_REACH = 12  # deviations of noise that the range leaves room for
 MAX_LIMBS = 32
@@ -75,8 +75,8 @@ class Release:
         if vector.shape != (query.length,):
             raise RunError(f"{query.label}: the learner gave shape {vector.shape}, not ({query.length},)")
         for segment in query.segments:
-            place = slice(start, start := start + segment.length)
-            values, bound = vector[place], segment.bound
+            index = slice(start, start := start + segment.length)
+            values, bound = vector[index], segment.bound
             if -bound <= float(values.min(initial=0)) and float(values.max(initial=0)) <= bound:
                 continue
             if query.charge is None:
@@ -84,9 +84,9 @@ class Release:
                 raise OutOfRange(f"{query.label}: a value of {worst:g} is outside the bound of {bound:g}")
             # An error would depend on the data. Projecting onto the range never moves two vectors apart.
             vector = vector.astype(np.float64, copy=not forced)
-            within = np.clip(np.nan_to_num(vector[place], posinf=0, neginf=0), -bound, bound)
+            within = np.clip(np.nan_to_num(vector[index], posinf=0, neginf=0), -bound, bound)
             forced += int(np.count_nonzero(within != values))
-            vector[place] = within
+            vector[index] = within
         grids = self.layout.grids if self.deviation else ()
         draws = [noise.integers(grid.length, self.deviation / 2.0**grid.exponent) for grid in grids]
         return self.layout.encode(vector, draws), forced

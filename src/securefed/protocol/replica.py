@@ -29,7 +29,7 @@ class Replica:
         self.forced = 0
         self.changed = False  # since the learner was last saved
         self._session, self._noise, self._on_round = session, noise, on_round
-        self._rules = session.charter.rules
+        self._rules = session.manifest.rules
         self._plan = lru_cache(maxsize=64)(plan_release)
         self.release = self._describe(max(session.memory.round, 0))
 
@@ -47,7 +47,7 @@ class Replica:
     def total_bytes(self) -> int:
         """The size of the next total."""
         if self.keyring and self._session.memory.round == SETUP:
-            return keysum.shape(self._session.charter).words * WORD.itemsize
+            return keysum.shape(self._session.manifest).words * WORD.itemsize
         return payload_bytes(self.release.layout.shape, self._rules.scheme) if self.release else 0
 
     def standing_masks(self) -> list[Mask]:
@@ -56,9 +56,9 @@ class Replica:
         if self._rules.scheme == "plain" or (self.keyring and not self.release.layout.shape.wide):
             return []
         session = self._session
-        cohort = session.charter.cohort(session.memory.round)
-        secrets = {peer: session.pair_secrets[peer] for peer in cohort if peer != session.place}
-        return masking.pairwise(session.place, secrets, session.pad_context(self.layout))
+        cohort = session.manifest.cohort(session.memory.round)
+        secrets = {peer: session.pair_secrets[peer] for peer in cohort if peer != session.index}
+        return masking.pairwise(session.index, secrets, session.pad_context(self.layout))
 
     def contribute(self, masks: list[Mask]) -> Buffer:
         assert self.release
@@ -101,7 +101,7 @@ class Replica:
         release, head = self.release, messages.next_head(memory.head, total)
         if total.round == SETUP:
             assert self.keyring
-            everyone = session.charter.everyone
+            everyone = session.manifest.everyone
             offers = session.check(total.statements, "setup", everyone, len(everyone))
             self.keyring.open(session, offers, frame.payload, sealed)
         else:
@@ -120,7 +120,7 @@ class Replica:
 
     def _check_vouchers(self, total: Total) -> None:
         session, memory = self._session, self._session.memory
-        cohort, quorum = session.charter.cohort(total.round), session.charter.quorum(total.round)
+        cohort, quorum = session.manifest.cohort(total.round), session.manifest.quorum(total.round)
         if not self._rules.dropouts:
             session.check(total.statements, "upload", cohort, quorum, self.layout)
             if total.contributors != tuple(cohort):
@@ -152,9 +152,9 @@ class Replica:
             raise
 
     def _describe(self, round: int) -> Release | None:
-        query, charter, rules = self.learner.describe(), self._session.charter, self._rules
+        query, manifest, rules = self.learner.describe(), self._session.manifest, self._rules
         if query is None:
             return None
-        rules.check(len(charter.names), private=query.charge is not None)
-        senders = len(charter.cohort(round))
+        rules.check(len(manifest.names), private=query.charge is not None)
+        senders = len(manifest.cohort(round))
         return self._plan(query, senders, rules.honest(senders))

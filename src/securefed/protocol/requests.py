@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.messages import NOTHING, SETUP, Fields, Stage
 from securefed.protocol.store import Store
 
@@ -11,7 +11,7 @@ MAX_TOTALS = 1024  # in one request
 
 
 @dataclass
-class Progress:
+class CoordinatorState:
     """The coordinator's state as of the start of a stage."""
 
     asked: list[int]
@@ -30,28 +30,28 @@ class Progress:
 
 
 class RequestWriter:
-    def __init__(self, charter: Charter, progress: Progress, store: Store) -> None:
-        self._charter, self._progress, self._store = charter, progress, store
+    def __init__(self, manifest: Manifest, progress: CoordinatorState, store: Store) -> None:
+        self._manifest, self._progress, self._store = manifest, progress, store
         self._written: dict[tuple[int, bytes], bytes] = {}
 
-    def request(self, place: int) -> bytes:
+    def request(self, index: int) -> bytes:
         """Clients that need the same bytes share one copy of them."""
-        progress, rules = self._progress, self._charter.rules
-        position = progress.positions[place]
+        progress, rules = self._progress, self._manifest.rules
+        position = progress.positions[index]
         if rules.dropouts:
             has_boxes = progress.stage == "upload"
         else:
             has_boxes = rules.scheme == "ckks" and position == SETUP != progress.round
-        key = position, self._store[f"boxes {place}"] if has_boxes else b""
+        key = position, self._store[f"boxes {index}"] if has_boxes else b""
         if key not in self._written:
             self._written[key] = self._write(*key)
         return self._written[key]
 
     def _write(self, position: int, sealed: bytes) -> bytes:
-        progress, store, rules = self._progress, self._store, self._charter.rules
+        progress, store, rules = self._progress, self._store, self._manifest.rules
         fields: Fields = {"ask": progress.stage, "run": progress.run, "round": progress.round}
         if progress.stage == "hello":
-            return messages.header(fields) + self._charter.document
+            return messages.header(fields) + self._manifest.document
         if position == SETUP and (rules.scheme != "ckks" or progress.stage == "setup"):
             fields["hellos"], position = store["hello"], 0
         if sealed:

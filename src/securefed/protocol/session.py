@@ -3,13 +3,14 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Self
 
 from cryptography.exceptions import InvalidTag
 
 from securefed.crypto import keys
 from securefed.crypto.keys import ExchangeKey
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.messages import NOTHING, SETUP, STATEMENT_BYTES, Kind, Statement
 from securefed.protocol.refusals import Forgery, Fork, Malformed, Replay, TooFewClients
 
@@ -18,7 +19,7 @@ from securefed.protocol.refusals import Forgery, Fork, Malformed, Replay, TooFew
 class Memory:
     """All that a client must remember across a restart, apart from its learner and its replies."""
 
-    place: int
+    index: int
     nonce: bytes = field(default_factory=keys.new_secret)
     exchange_key: bytes = field(default_factory=keys.new_secret)
     run: bytes = NOTHING
@@ -37,18 +38,24 @@ class Memory:
     held_shares: dict[int, bytes] = field(default_factory=dict)
     survivors: tuple[int, ...] = ()
 
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Self:
+        if "place" in saved:  # the index's name in format 1
+            saved["index"] = saved.pop("place")
+        return cls(**saved)
+
 
 class Session:
-    def __init__(self, charter: Charter, memory: Memory, hellos: bytes) -> None:
-        self.charter = charter
+    def __init__(self, manifest: Manifest, memory: Memory, hellos: bytes) -> None:
+        self.manifest = manifest
         self.memory = memory
-        self.place = memory.place
+        self.index = memory.index
         self.hellos = hellos
         self.verified: set[bytes] = set()  # statements of this round that need no second check
 
     @cached_property
     def exchange_key(self) -> ExchangeKey:
-        return ExchangeKey(self.memory.exchange_key, self.place)
+        return ExchangeKey(self.memory.exchange_key, self.index)
 
     @cached_property
     def pair_secrets(self) -> dict[int, bytes]:
@@ -57,11 +64,11 @@ class Session:
         return self.agree(self.exchange_key, {hello.sender: hello.subject for hello in hellos})
 
     def join(self, hellos: bytes) -> None:
-        charter, memory = self.charter, self.memory
-        signed = self._verify(hellos, "hello", charter.digest, charter.everyone, len(charter.names))
-        if (signed[self.place].head, signed[self.place].subject) != (memory.nonce, self.exchange_key.public):
+        manifest, memory = self.manifest, self.memory
+        signed = self._verify(hellos, "hello", manifest.digest, manifest.everyone, len(manifest.names))
+        if (signed[self.index].head, signed[self.index].subject) != (memory.nonce, self.exchange_key.public):
             raise Replay("the coordinator shows this client's hello from another run")
-        run = messages.run_id(charter, signed)
+        run = messages.run_id(manifest, signed)
         self.pair_secrets = self.agree(
             self.exchange_key, {hello.sender: hello.subject for hello in signed}, run
         )
@@ -73,7 +80,7 @@ class Session:
         try:
             run = run or self.memory.run
             return {
-                peer: key.agree(peer, theirs, run) for peer, theirs in public.items() if peer != self.place
+                peer: key.agree(peer, theirs, run) for peer, theirs in public.items() if peer != self.index
             }
         except ValueError:
             raise Malformed("a client has signed a key that cannot be used") from None
@@ -89,7 +96,7 @@ class Session:
         """Statements of this round by at least `least` of `members`, who saw what this client saw."""
         signed = self._verify(statements, kind, self.memory.run, members, least)
         for statement in signed:
-            name = self.charter.names[statement.sender]
+            name = self.manifest.names[statement.sender]
             if statement.head != self.memory.head:
                 raise Fork(f"{name!r} was shown other sums than this client before round {statement.round}")
             if subject not in (None, statement.subject):
@@ -98,7 +105,7 @@ class Session:
         return signed
 
     def seal(self, recipient: int, subject: bytes, content: bytes) -> bytes:
-        return keys.seal(self.pair_secrets[recipient], self._box(self.place, subject), content)
+        return keys.seal(self.pair_secrets[recipient], self._box(self.index, subject), content)
 
     def unseal(self, sender: Statement, box: bytes) -> bytes:
         try:
@@ -106,7 +113,7 @@ class Session:
                 self.pair_secrets[sender.sender], self._box(sender.sender, sender.subject), box
             )
         except InvalidTag:
-            name = self.charter.names[sender.sender]
+            name = self.manifest.names[sender.sender]
             raise Forgery(f"what {name!r} sealed for this client has been altered") from None
 
     def pad_context(self, layout: bytes) -> bytes:
@@ -134,7 +141,8 @@ class Session:
 
     def _read(self, statements: bytes) -> list[Statement]:
         return [
-            messages.read_statement(raw, self.charter) for raw in messages.pieces(statements, STATEMENT_BYTES)
+            messages.read_statement(raw, self.manifest)
+            for raw in messages.pieces(statements, STATEMENT_BYTES)
         ]
 
     def _verify(
@@ -142,12 +150,12 @@ class Session:
     ) -> list[Statement]:
         signed, last = self._read(statements), -1
         for statement in signed:
-            name = self.charter.names[statement.sender]
+            name = self.manifest.names[statement.sender]
             if statement.sender <= last or statement.sender not in members:
                 raise Malformed(f"{name!r} is listed twice, out of order or out of turn")
             last = statement.sender
             if statement.raw not in self.verified:
-                messages.check_signature(statement, self.charter)
+                messages.check_signature(statement, self.manifest)
             if (statement.kind, statement.run, statement.round) != (kind, run, self.memory.round):
                 raise Replay(f"a message of {name!r} belongs to another run, round or stage")
             self.verified.add(statement.raw)

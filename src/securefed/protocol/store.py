@@ -14,7 +14,7 @@ import msgpack
 from securefed.crypto.ring import Buffer
 from securefed.errors import InputError, RunError
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.refusals import Refusal
 
 FORMAT = 2  # format 1 has no index, and holds each value in one row
@@ -47,9 +47,9 @@ class Store:
     Any thread may use a store, but its owner lets in only one at a time.
     """
 
-    def __init__(self, path: Path | None, charter: Charter, *, durable: bool) -> None:
+    def __init__(self, path: Path | None, manifest: Manifest, *, durable: bool) -> None:
         self.durable = durable and path is not None
-        self._path, self._charter = path, charter
+        self._path, self._manifest = path, manifest
         self._memory: dict[str, bytes] = {}
         self._index: dict[str, list[int]] = {}
         self._committed: dict[str, list[int]] = {}  # the index, as of the last commit
@@ -105,7 +105,7 @@ class Store:
         rows = self._select("SELECT CAST(header AS BLOB) FROM messages WHERE kind = ? ORDER BY round", kind)
         try:
             for header in rows:
-                statement = messages.read_statement(header[: messages.STATEMENT_BYTES], self._charter)
+                statement = messages.read_statement(header[: messages.STATEMENT_BYTES], self._manifest)
                 frame = messages.read_frame(header[messages.STATEMENT_BYTES :])
                 messages.check_body(statement, frame, with_payload=False)
         except Refusal as refusal:
@@ -164,7 +164,7 @@ class Store:
 
     def _write_index(self) -> None:
         packed = msgpack.packb(self._index)
-        self._write(_INDEX, _checksum(self._charter.document, packed) + packed)
+        self._write(_INDEX, _checksum(self._manifest.document, packed) + packed)
 
     def _select(self, statement: str, *values: Any) -> list[Any]:
         """The first column of every row."""
@@ -189,7 +189,7 @@ class Store:
             db.executescript(_DURABLE if self.durable else "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF")
             if not db.execute("SELECT 1 FROM sqlite_master").fetchone() and _format(db) == 0:
                 db.executescript(_SCHEMA)
-                db.execute("INSERT INTO charter VALUES (?)", [self._charter.document])
+                db.execute("INSERT INTO charter VALUES (?)", [self._manifest.document])
                 self._write_index()
                 db.commit()
             if self.durable:
@@ -199,15 +199,17 @@ class Store:
 
     def _load(self, db: sqlite3.Connection, path: Path) -> None:
         """Check the file and read its index. A file of format 1 is given one."""
-        stored = _stored_charter(db, path)
+        stored = _stored_manifest(db, path)
         check_structure(db, path)
         if has_index := _format(db) > 1:
             index = self._read(_INDEX)
             if index[:4] != _checksum(stored, index[4:]):
                 raise InputError(f"{path} is damaged: its plan or its index does not match its checksum")
             self._index = msgpack.unpackb(index[4:])
-        if stored != self._charter.document:
-            raise InputError(f"{path} belongs to a run with another plan: {self._charter.difference(stored)}")
+        if stored != self._manifest.document:
+            raise InputError(
+                f"{path} belongs to a run with another plan: {self._manifest.difference(stored)}"
+            )
         self._committed = dict(self._index)
         if not has_index:
             db.execute("BEGIN IMMEDIATE")
@@ -220,13 +222,13 @@ class Store:
 
 @contextmanager
 def read_only(path: Path) -> Iterator[tuple[sqlite3.Connection, bytes]]:
-    """A party's database, which may be in use, and the charter in it."""
+    """A party's database, which may be in use, and the manifest in it."""
     file = path.resolve()
     # SQLite cannot start a write-ahead log in a read-only folder. Without a log, the file holds every commit.
     immutable = not (os.access(file.parent, os.W_OK) or Path(f"{file}-wal").exists())
     uri = f"{file.as_uri()}?mode=ro&immutable={immutable:d}"
     with _readable(path), closing(sqlite3.connect(uri, uri=True)) as db:
-        yield db, _stored_charter(db, path)
+        yield db, _stored_manifest(db, path)
 
 
 def check_structure(db: sqlite3.Connection, path: Path) -> None:
@@ -240,7 +242,7 @@ def _format(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _stored_charter(db: sqlite3.Connection, path: Path) -> bytes:
+def _stored_manifest(db: sqlite3.Connection, path: Path) -> bytes:
     if _format(db) in (1, FORMAT):
         for (document,) in db.execute("SELECT CAST(document AS BLOB) FROM charter WHERE length(document)"):
             return bytes(document)
@@ -251,8 +253,8 @@ def _row_key(key: str, piece: int) -> str:
     return f"{key}#{piece}" if piece else key
 
 
-def _checksum(charter: bytes, index: bytes) -> bytes:
-    return zlib.crc32(index, zlib.crc32(charter)).to_bytes(4)
+def _checksum(manifest: bytes, index: bytes) -> bytes:
+    return zlib.crc32(index, zlib.crc32(manifest)).to_bytes(4)
 
 
 def _failure(path: Path | None, error: Exception) -> str:

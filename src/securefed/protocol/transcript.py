@@ -9,7 +9,7 @@ from typing import Literal
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError
 from securefed.protocol import messages
-from securefed.protocol.charter import Charter
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.messages import SETUP, STATEMENT_BYTES, Fields, Frame, Statement, Total
 from securefed.protocol.refusals import Forgery, Fork, Malformed, Refusal, Replay, TooFewClients
 from securefed.protocol.release import Declaration
@@ -52,7 +52,7 @@ class Verified:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RecordComparison:
     """Rounds and kinds of a site's messages. A message that was lost on its way is `absent` too."""
 
     matching: int
@@ -65,9 +65,9 @@ class Transcript:
         self._path = folder / COORDINATOR_FILE
         with read_only(self._path) as (_, document):
             try:
-                self.charter = Charter.parse(document)
+                self.manifest = Manifest.parse(document)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise InputError(f"{self._path} is damaged: it does not hold a valid charter") from None
+                raise InputError(f"{self._path} is damaged: it does not hold a valid manifest") from None
 
     def entries(self, kind: str | None = None, *, payloads: bool = True) -> Iterator[Entry]:
         """The messages by round, and within it as they arrived. One that cannot be decoded is refused."""
@@ -75,7 +75,7 @@ class Transcript:
 
     def classes(self, entry: Entry) -> dict[str, FieldClass]:
         """What the protocol says each part of a message is. Whether the bytes agree is for an audit."""
-        scheme = self.charter.rules.scheme
+        scheme = self.manifest.rules.scheme
         known = {"upload": Declaration.model_fields, "total": Total.model_fields}.get(entry.kind, {})
         classes: dict[str, FieldClass] = {
             f"fields.{name!s}": "public" if name in known or name == "payload" else "unknown"
@@ -100,7 +100,7 @@ class Transcript:
 
     def charges(self) -> dict[str, tuple[Gaussian | None, ...]]:
         """What each client declared for each of its uploads: None for one without differential privacy."""
-        declared: dict[str, list[Gaussian | None]] = {name: [] for name in self.charter.names}
+        declared: dict[str, list[Gaussian | None]] = {name: [] for name in self.manifest.names}
         for entry in self.entries("upload", payloads=False):
             declared[str(entry.sender)].append(messages.validated(Declaration, entry.fields).event)
         return {name: tuple(events) for name, events in declared.items()}
@@ -110,7 +110,7 @@ class Transcript:
         with read_only(self._path) as (db, _):
             check_structure(db, self._path)
         problems: list[Refusal] = []
-        chain, count = _Chain(self.charter), 0
+        chain, count = _Chain(self.manifest), 0
 
         def sound_entries() -> Iterator[Entry]:
             for row in _rows(self._path, None, payloads=True):
@@ -133,13 +133,13 @@ class Transcript:
                 problems.append(type(problem)(f"round {round}: {problem}"))
         return Verified(chain.run, max(chain.round, 0), count, chain.closed and not broken, tuple(problems))
 
-    def compare(self, client_folder: Path) -> Comparison:
+    def compare(self, client_folder: Path) -> RecordComparison:
         """Set a site's own record of what it sent beside what the transcript says it sent."""
         path = client_folder / CLIENT_FILE
         with read_only(path) as (db, document):
             check_structure(db, path)
-            if document != self.charter.document:
-                raise InputError(f"{path} belongs to another plan: {self.charter.difference(document)}")
+            if document != self.manifest.document:
+                raise InputError(f"{path} belongs to another plan: {self.manifest.difference(document)}")
         try:
             record = [self._entry(*row) for row in _rows(path, None, payloads=False)]
             for entry in record:
@@ -150,26 +150,26 @@ class Transcript:
         names = {entry.sender for entry in sent.values()}
         seen = {(e.round, e.kind): e for e in self.entries(payloads=False) if e.sender in names}
         differing = tuple(key for key, entry in seen.items() if sent.get(key) != entry)
-        return Comparison(
+        return RecordComparison(
             len(seen) - len(differing), differing, tuple(key for key in sent if key not in seen)
         )
 
     def _entry(self, round: int, kind: str, header: bytes, payload: bytes | None) -> Entry:
         statement = None
         if kind != "total":
-            statement = messages.read_statement(header[:STATEMENT_BYTES], self.charter)
+            statement = messages.read_statement(header[:STATEMENT_BYTES], self.manifest)
             header = header[STATEMENT_BYTES:]
             if (statement.round, statement.kind) != (round, kind):
                 raise Forgery(f"a {statement.kind} message is filed under another round or kind")
         frame = messages.read_frame(header)
         if frame.payload:
             raise Malformed(f"bytes trail the fields of a {kind} message")
-        sender = self.charter.names[statement.sender] if statement else None
+        sender = self.manifest.names[statement.sender] if statement else None
         return Entry(round, kind, sender, statement, frame.fields, header, payload)
 
     def _check_bytes(self, entry: Entry) -> None:
         if entry.statement:
-            messages.check_signature(entry.statement, self.charter)
+            messages.check_signature(entry.statement, self.manifest)
             frame = Frame(entry.fields, entry.header, memoryview(entry.payload or b""))
             messages.check_body(entry.statement, frame, with_payload=entry.payload is not None)
         elif entry.payload is not None and messages.sha256(entry.payload) != entry.fields.get("payload"):
@@ -179,39 +179,39 @@ class Transcript:
 class _Chain:
     """Replays the run, a round at a time, as the clients must have seen it."""
 
-    def __init__(self, charter: Charter) -> None:
-        self.charter = charter
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
         self.run: bytes | None = None
         self.round, self.head, self.closed = SETUP, messages.NOTHING, False
 
     def follow(self, round: int, entries: list[Entry]) -> None:
-        charter = self.charter
+        manifest = self.manifest
         if round != self.round:
             raise Malformed("the transcript lacks what leads up to this round")
         signed: dict[str, dict[int, Statement]] = {kind: {} for kind in messages.KINDS}
         for statement in filter(None, (entry.statement for entry in entries)):
             signed[statement.kind][statement.sender] = statement
         hellos = signed.pop("hello")
-        if any((hello.run, round) != (charter.digest, SETUP) for hello in hellos.values()):
-            raise Replay("a client signed another charter than the transcript's")
-        if len(hellos) == len(charter.names):
-            self.run = self.head = messages.run_id(charter, [hellos[place] for place in charter.everyone])
-            self.round += charter.rules.scheme != "ckks"  # whose set-up ends with a sum of keys
+        if any((hello.run, round) != (manifest.digest, SETUP) for hello in hellos.values()):
+            raise Replay("a client signed another manifest than the transcript's")
+        if len(hellos) == len(manifest.names):
+            self.run = self.head = messages.run_id(manifest, [hellos[index] for index in manifest.everyone])
+            self.round += manifest.rules.scheme != "ckks"  # whose set-up ends with a sum of keys
         for statement in (statement for of_kind in signed.values() for statement in of_kind.values()):
             if (statement.run, statement.head) != (self.run, self.head):
                 raise Fork(
-                    f"{charter.names[statement.sender]!r} signed another history than the transcript's"
+                    f"{manifest.names[statement.sender]!r} signed another history than the transcript's"
                 )
         for total in (messages.validated(Total, entry.fields) for entry in entries if entry.kind == "total"):
             self._check_total(total, signed)
             self.round, self.head = self.round + 1, messages.next_head(self.head, total)
-        self.closed = charter.can_close(signed["close"])
+        self.closed = manifest.can_close(signed["close"])
 
     def _check_total(self, total: Total, signed: dict[str, dict[int, Statement]]) -> None:
-        charter, round = self.charter, self.round
+        manifest, round = self.manifest, self.round
         inputs = signed["setup" if round == SETUP else "upload"]
-        least = len(charter.names) if round == SETUP else charter.quorum(round)
-        recovering = round != SETUP and charter.rules.dropouts
+        least = len(manifest.names) if round == SETUP else manifest.quorum(round)
+        recovering = round != SETUP and manifest.rules.dropouts
         vouchers = {statement.raw for statement in (signed["confirm"] if recovering else inputs).values()}
         shown = set(messages.pieces(total.statements, STATEMENT_BYTES))
         if total.round != round or not set(total.contributors) <= inputs.keys() or not shown <= vouchers:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.rul.features.fleet_scaled import z_scores
 from securefed.rul.features.thesis import WINDOW, thesis_statistics
 from securefed.rul.fleet import Asset, Fleet

@@ -9,11 +9,11 @@ from pydantic import Field, ValidationInfo, field_validator
 from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
 from securefed.learning.configuration import Configuration
-from securefed.learning.settings import Fitting, Growing, Table
-from securefed.protocol.charter import MAX_CLIENTS, Charter
+from securefed.learning.settings import Table, TrainingSettings, TreeSettings
+from securefed.protocol.manifest import MAX_CLIENTS, Manifest
 from securefed.protocol.signed import option
 
-_OPTIMISER = set(Fitting.model_fields) - {"seed", "rounds"}
+_OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"}
 # Beside those that all models have
 SETTINGS_OF_MODEL = {
     "trend": {*_OPTIMISER, "hidden", "rows"},
@@ -70,11 +70,11 @@ class Host(Table):
     key: str  # the coordinator's public identity, to which a deployment pins its TLS
 
 
-class Training(Growing):
+class Training(TreeSettings):
     """A field that the user leaves out takes the model's default, not the one written here."""
 
     always_signed = (
-        *Growing.always_signed,
+        *TreeSettings.always_signed,
         *("model", "strategy", "target", "label_cap", "features", "rows", "hidden"),
     )
 
@@ -146,10 +146,10 @@ class Plan(Configuration):
     def senders(self) -> int:
         return len(self.clients) // self.aggregation.cohorts if self.training.federated else 1
 
-    def charter(self) -> Charter:
+    def manifest(self) -> Manifest:
         """What the parties of a deployment sign. Every client needs its key."""
         roster = {member.name: PublicIdentity.from_text(member.key or "") for member in self.clients}
-        return Charter(self.aggregation, roster, self.public_bytes())
+        return Manifest(self.aggregation, roster, self.public_bytes())
 
     def check_model_settings(self, given: Collection[str] = ()) -> None:
         """Refuse a setting of another model that is among the `given` options, or has left its default."""

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.faults import Examined, Examiner
 from securefed.rul.checks.profile import Profile

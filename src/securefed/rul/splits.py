@@ -8,7 +8,7 @@ from numbers import Integral
 import numpy as np
 
 from securefed.errors import InputError
-from securefed.protocol.charter import MAX_CLIENTS
+from securefed.protocol.manifest import MAX_CLIENTS
 from securefed.rul.dtw import dtw_split
 from securefed.rul.fleet import Asset, Federation, Fleet
 from securefed.rul.plan import Plan

@@ -7,7 +7,7 @@ import pandas as pd
 
 from securefed.learning.budget import Budget
 from securefed.learning.task import Task
-from securefed.learning.trainee import Tensors, Trainee
+from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.features.pipelines import on_features
 from securefed.rul.fleet import Asset
 from securefed.rul.models import Model
@@ -23,7 +23,7 @@ class FleetTask(Task[Plan, Asset, Predictor]):
     start: Tensors = field(default_factory=dict)
     device: str = "cpu"
 
-    def _build_learner(self, budget: Budget | None) -> Trainee:
+    def _build_learner(self, budget: Budget | None) -> Trainer:
         self.model.check(self)
         return on_features(
             self.configuration,

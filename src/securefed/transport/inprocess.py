@@ -11,13 +11,13 @@ from securefed.dp.events import Gaussian
 from securefed.dp.noise import Noise
 from securefed.errors import RunError
 from securefed.files import client_folder
-from securefed.protocol.charter import Charter
-from securefed.protocol.client import Client
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.client import ProtocolClient
+from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Learner, Query
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.messages import Stage
 from securefed.protocol.release import plan_release
-from securefed.protocol.rules import Rules
 
 OnRound = Callable[[int, Query], None]
 Away = Callable[[str, int, Stage], bool]  # whether a client is unreachable in a round and stage
@@ -60,10 +60,10 @@ class Simulation:
 
     def __init__(
         self,
-        rules: Rules,
+        rules: Aggregation,
         learners: Mapping[str, Any],
         *,
-        open_client: Callable[..., Client] = Client,
+        open_client: Callable[..., ProtocolClient] = ProtocolClient,
         plan: bytes = b"{}",
         folder: Path | None = None,
         noise: Callable[[str], Noise] | None = None,
@@ -75,12 +75,12 @@ class Simulation:
         self.identities = identities or {name: Identity.generate() for name in learners}
         public = _SharedIdentity if share_checks else PublicIdentity
 
-        def new_charter() -> Charter:
-            return Charter(
+        def new_manifest() -> Manifest:
+            return Manifest(
                 rules, {name: public(own.public.key) for name, own in self.identities.items()}, plan
             )
 
-        self.charter = new_charter()
+        self.manifest = new_manifest()
         self._on_round, self._tap = on_round, tap
         self._absorbed: dict[int, Query] = {}
         self._reported = self._exchanges = self._uploaded = self._downloaded = 0
@@ -88,7 +88,7 @@ class Simulation:
             self.clients = {
                 name: parties.enter_context(
                     open_client(
-                        self.charter if share_checks else new_charter(),
+                        self.manifest if share_checks else new_manifest(),
                         self.identities[name],
                         learner,
                         folder=folder and client_folder(folder, name),
@@ -100,7 +100,7 @@ class Simulation:
                 for name, learner in learners.items()
             }
             self.coordinator = parties.enter_context(
-                Coordinator(self.charter, folder=folder and folder / "coordinator", durable=False)
+                ProtocolCoordinator(self.manifest, folder=folder and folder / "coordinator", durable=False)
             )
             self._parties = parties.pop_all()
 
@@ -155,7 +155,7 @@ class Simulation:
 
 
 def simulate(
-    rules: Rules, learners: Mapping[str, Any], *, away: Away | None = None, **options: Any
+    rules: Aggregation, learners: Mapping[str, Any], *, away: Away | None = None, **options: Any
 ) -> Summary:
     """Run a `Simulation` with these options to its end. Without a folder nothing touches the disk."""
     with Simulation(rules, learners, **options) as simulation:

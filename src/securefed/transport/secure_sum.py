@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from securefed.errors import InputError
 from securefed.protocol import messages
+from securefed.protocol.aggregation import Aggregation, Scheme
 from securefed.protocol.learner import Query, Segment, Vector
 from securefed.protocol.refusals import OutOfRange
-from securefed.protocol.rules import Rules, Scheme
 from securefed.transport.inprocess import Simulation, Summary
 
 
@@ -66,7 +66,7 @@ def secure_sum(
     """
     try:
         # A single sum has no other sum to be compared with, so dropouts expose nobody.
-        rules = Rules(scheme=scheme, dropouts=dropouts, colluders=colluders, accept_exposure=True)
+        rules = Aggregation(scheme=scheme, dropouts=dropouts, colluders=colluders, accept_exposure=True)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]}: {first['msg']}") from None
@@ -96,7 +96,9 @@ def secure_sum(
         except OutOfRange as error:
             name = next(name for name, client in simulation.clients.items() if client.error)
             raise InputError(f"vector {name}{str(error).removeprefix(query.label)}") from None
-    statements = (messages.read_statement(r[: messages.STATEMENT_BYTES], simulation.charter) for r in replies)
+    statements = (
+        messages.read_statement(r[: messages.STATEMENT_BYTES], simulation.manifest) for r in replies
+    )
     uploads = [reply for reply, signed in zip(replies, statements, strict=True) if signed.kind == "upload"]
     return SecureSum(totals[0].reshape(arrays[0].shape), uploads, traffic)
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from securefed.learning.clipping import ClippedSums
 from securefed.learning.findings import OneSum
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Segment, Vector
 
 MAX_ROWS = 2**24  # at one client

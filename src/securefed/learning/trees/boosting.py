@@ -12,15 +12,15 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from securefed.learning.settings import Growing
-from securefed.learning.trainee import Tensors
+from securefed.learning.settings import TreeSettings
+from securefed.learning.trainer import Tensors
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.protocol.learner import Query, Vector
 
 START = 0.5  # the prediction before the first tree
 
 
-class Rows(NamedTuple):
+class LabelledRows(NamedTuple):
     """One client's rows, asset after asset. Any answer from `lowest` to `highest` (0 to 1) is right."""
 
     features: NDArray[np.float32]
@@ -36,19 +36,19 @@ class Boosting(ABC):
 
     nodes: NDArray[np.intp]  # where each row is, counted within the level
 
-    def __init__(self, rows: Rows, edges: NDArray[np.float32], growing: Growing) -> None:
-        self.rows, self.growing, self._edges = rows, growing, edges
-        self.width = max(1, round(growing.feature_share * len(edges)))  # the features that one tree may use
+    def __init__(self, rows: LabelledRows, edges: NDArray[np.float32], settings: TreeSettings) -> None:
+        self.rows, self.settings, self._edges = rows, settings, edges
+        self.width = max(1, round(settings.feature_share * len(edges)))  # the features that one tree may use
         self._codes = np.array([own.searchsorted(x) for own, x in zip(edges, rows.features.T, strict=True)])
         self._codes = self._codes.astype(np.uint8)
-        inner = (growing.rounds, 2**growing.depth - 1)
+        inner = (settings.rounds, 2**settings.depth - 1)
         self.state: Tensors = {
             "sums": np.zeros(1, np.int64),
             "feature": np.zeros(inner, np.int64),
-            "bin": np.full(inner, growing.bins - 1, np.uint8),  # the last one to go to the first child
+            "bin": np.full(inner, settings.bins - 1, np.uint8),  # the last one to go to the first child
             "gain": np.zeros(inner),
-            "leaves": np.zeros((growing.rounds, 2**growing.depth)),
-            "loss": np.full(growing.rounds, np.nan),
+            "leaves": np.zeros((settings.rounds, 2**settings.depth)),
+            "loss": np.full(settings.rounds, np.nan),
         }
         self._replay()
 
@@ -68,7 +68,7 @@ class Boosting(ABC):
         """The least weight of a leaf, and the weight of the zero residual that it starts with."""
 
     def describe(self) -> Query | None:
-        return self._query() if self.tree < self.growing.rounds else None
+        return self._query() if self.tree < self.settings.rounds else None
 
     def absorb(self, total: Vector) -> None:
         self._split(self._histograms(total))
@@ -80,7 +80,7 @@ class Boosting(ABC):
 
     def cells(self, rows: NDArray[np.intp], nodes: NDArray[np.intp]) -> NDArray[np.intp]:
         """Where these rows, which are in these nodes, fall in a histogram of [nodes, features, bins]."""
-        return self._cells.take(rows, axis=0) + (nodes * (self.width * self.growing.bins))[:, None]
+        return self._cells.take(rows, axis=0) + (nodes * (self.width * self.settings.bins))[:, None]
 
     def _split(self, histograms: Vector) -> None:
         least, prior = self._restraint
@@ -97,18 +97,18 @@ class Boosting(ABC):
         gains = np.where(allowed, scores[0] + scores[1], 0).reshape(len(mean), -1)
         nodes, best = np.arange(len(gains)), gains.argmax(axis=1)
         gain = gains[nodes, best]
-        column, cut = np.divmod(np.where(gain > 0, best, self.growing.bins - 1), self.growing.bins)
+        column, cut = np.divmod(np.where(gain > 0, best, self.settings.bins - 1), self.settings.bins)
         places = self.tree, nodes + len(nodes) - 1
         self.state["feature"][places], self.state["bin"][places] = self._features[column], cut
         self.state["gain"][places] = gain
-        if self.level == self.growing.depth - 1:
+        if self.level == self.settings.depth - 1:
             sums, weights = (
                 sides[:, 0, nodes, column, cut].T.ravel(),
                 weights[:, nodes, column, cut].T.ravel(),
             )
             # The first tree also takes the whole step from START to the mean.
             shift = 0.0 if self.tree else sums.cumsum()[-1] / weights.cumsum()[-1]
-            self.state["leaves"][self.tree] = shift + self.growing.learning_rate * (sums / weights - shift)
+            self.state["leaves"][self.tree] = shift + self.settings.learning_rate * (sums / weights - shift)
 
     def _descend(self) -> None:
         """Move each row down through this level's splits, and from a leaf to the root of the next tree."""
@@ -117,7 +117,7 @@ class Boosting(ABC):
         codes = self._codes.take((feature * len(places)).take(places) + self.numbers)
         self.nodes = 2 * self.nodes + (codes > cut.take(places))
         self.level += 1
-        if self.level == self.growing.depth:
+        if self.level == self.settings.depth:
             self._predictions += self.state["leaves"][self.tree].take(self.nodes)
             self.tree += 1
             self._start_tree()
@@ -130,9 +130,9 @@ class Boosting(ABC):
 
     def _choose_features(self) -> None:
         """A public draw, from a hash since NumPy's generators may change between its versions."""
-        stream = hashlib.shake_128(f"{self.growing.seed} {self.tree}".encode()).digest(4 * len(self._edges))
+        stream = hashlib.shake_128(f"{self.settings.seed} {self.tree}".encode()).digest(4 * len(self._edges))
         self._features = np.sort(np.frombuffer(stream, "<u4").argsort(kind="stable")[: self.width])
-        offsets = self.growing.bins * np.arange(self.width, dtype=np.int32)
+        offsets = self.settings.bins * np.arange(self.width, dtype=np.int32)
         self._cells = np.add(self._codes[self._features].T, offsets, order="C")
 
     def _replay(self) -> None:
@@ -152,7 +152,7 @@ class Boosting(ABC):
         self._replay()
 
     def progress(self) -> float:
-        return self.tree / self.growing.rounds
+        return self.tree / self.settings.rounds
 
     def export(self) -> Tensors:
         feature, cut, gain, leaves = (self.state[name] for name in ("feature", "bin", "gain", "leaves"))
@@ -161,7 +161,7 @@ class Boosting(ABC):
         first = roots[:, None] + 2 * np.arange(inner) + 1
         ends = roots[:, None] + np.arange(inner, 2 * inner + 1)
         children = np.hstack([np.stack([first, first + (gain > 0)], -1), np.stack([ends, ends], -1)])
-        threshold = self._edges[feature, np.minimum(cut, self.growing.bins - 2)].astype(np.float64)
+        threshold = self._edges[feature, np.minimum(cut, self.settings.bins - 2)].astype(np.float64)
         value = np.pad(leaves, ((0, 0), (inner, 0)))
         value[0, inner:] += START
         feature, threshold, gain = (

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.errors import InputError
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 
 PREFIX = "trees."
 PAIRS_A_BLOCK = 2**16  # of a row and a tree

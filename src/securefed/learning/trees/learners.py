@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.clipping import ClippedSums
-from securefed.learning.settings import Growing, Privacy
-from securefed.learning.trainee import Staged, Trainee
+from securefed.learning.settings import Privacy, TreeSettings
+from securefed.learning.trainer import Staged, Trainer
 from securefed.learning.trees.bins import MAX_ROWS, Quantiles, private_quantiles
-from securefed.learning.trees.boosting import Boosting, Rows
+from securefed.learning.trees.boosting import Boosting, LabelledRows
 from securefed.protocol.learner import Query, Segment, Vector
 
 MAX_TREES, MAX_VALUES = 5000, 2**23
@@ -33,8 +33,10 @@ class ExactBoosting(Boosting):
 
     _restraint = LEAF_ROWS, PRIOR_ROWS
 
-    def __init__(self, rows: Rows, edges: NDArray[np.float32], growing: Growing, *, subtract: bool) -> None:
-        super().__init__(rows, edges, growing)
+    def __init__(
+        self, rows: LabelledRows, edges: NDArray[np.float32], settings: TreeSettings, *, subtract: bool
+    ) -> None:
+        super().__init__(rows, edges, settings)
         self._subtract = subtract
 
     @property
@@ -43,7 +45,7 @@ class ExactBoosting(Boosting):
 
     @property
     def _size(self) -> int:
-        return 2 ** (self.level - self._halved) * self.width * self.growing.bins
+        return 2 ** (self.level - self._halved) * self.width * self.settings.bins
 
     def _query(self) -> Query:
         return Query("histogram", (Segment(self._size, MAX_ROWS, GRID), Segment(self._size, MAX_ROWS, 1.0)))
@@ -63,10 +65,10 @@ class ExactBoosting(Boosting):
         return histograms.ravel()
 
     def _histograms(self, total: Vector) -> Vector:
-        histograms = total.reshape(2, -1, self.width, self.growing.bins)
+        histograms = total.reshape(2, -1, self.width, self.settings.bins)
         if self._halved:
             pairs = np.stack([histograms, self.state["parents"] - histograms], axis=2)
-            histograms = pairs.reshape(2, -1, self.width, self.growing.bins)
+            histograms = pairs.reshape(2, -1, self.width, self.settings.bins)
         self.state["parents"] = histograms
         return histograms
 
@@ -78,18 +80,23 @@ class PrivateBoosting(Boosting):
     """
 
     def __init__(
-        self, rows: Rows, edges: NDArray[np.float32], growing: Growing, sums: ClippedSums, noise: float
+        self,
+        rows: LabelledRows,
+        edges: NDArray[np.float32],
+        settings: TreeSettings,
+        sums: ClippedSums,
+        noise: float,
     ) -> None:
-        super().__init__(rows, edges, growing)
+        super().__init__(rows, edges, settings)
         self._sums, self._noise = sums, noise
 
     @property
     def _restraint(self) -> tuple[float, float]:
-        return 0.0, PRIOR_NOISE * self._noise / COUNT_WEIGHT * math.sqrt(self.growing.bins)
+        return 0.0, PRIOR_NOISE * self._noise / COUNT_WEIGHT * math.sqrt(self.settings.bins)
 
     @property
     def _size(self) -> int:
-        return 2**self.level * self.width * self.growing.bins
+        return 2**self.level * self.width * self.settings.bins
 
     def _query(self) -> Query:
         return self._sums.query("histogram", 2 * self._size)
@@ -100,44 +107,46 @@ class PrivateBoosting(Boosting):
         return self._sums.histograms(self.cells(self.numbers, self.nodes), self._size, weights)
 
     def _histograms(self, total: Vector) -> Vector:
-        histograms = total.reshape(2, -1, self.width, self.growing.bins).copy()
+        histograms = total.reshape(2, -1, self.width, self.settings.bins).copy()
         histograms[1] /= COUNT_WEIGHT
         # A node's true totals are the same under every feature, so their mean is the better estimate.
         totals = histograms.cumsum(axis=-1)[..., -1:]
-        return histograms + (totals.cumsum(axis=2)[:, :, -1:] / self.width - totals) / self.growing.bins
+        return histograms + (totals.cumsum(axis=2)[:, :, -1:] / self.width - totals) / self.settings.bins
 
 
-def check_growing(growing: Growing, privacy: Privacy | None, features: int) -> None:
+def check_tree_settings(settings: TreeSettings, privacy: Privacy | None, features: int) -> None:
     """Refuse settings that trees cannot follow."""
-    if growing.validation or growing.average:
+    if settings.validation or settings.average:
         raise InputError("boosting keeps all of its trees: leave out validation and average")
     if privacy and (privacy.sampling_rate < 1 or privacy.local_steps > 1):
         raise InputError(
             "private trees use every asset in every sum: leave out sampling_rate and local_steps"
         )
-    if growing.rounds > MAX_TREES:
+    if settings.rounds > MAX_TREES:
         raise InputError(f"rounds is the number of trees, which is at most {MAX_TREES:,}")
-    if 2**growing.depth * growing.bins * features * growing.feature_share > MAX_VALUES:
+    if 2**settings.depth * settings.bins * features * settings.feature_share > MAX_VALUES:
         raise InputError(
             f"a level's sum would pass {MAX_VALUES:,} values: lower depth, bins or feature_share"
         )
 
 
-def tree_learner(rows: Rows, growing: Growing, budget: Budget | None, *, subtract: bool = True) -> Trainee:
+def tree_learner(
+    rows: LabelledRows, settings: TreeSettings, budget: Budget | None, *, subtract: bool = True
+) -> Trainer:
     """Bins, then trees. `subtract` says that the same clients are in every sum."""
     if budget is None:
         if len(rows.features) > MAX_ROWS:
             raise InputError(f"trees take at most {MAX_ROWS:,} rows from a client: lower training.rows")
         return Staged(
-            Quantiles(rows.features, growing.bins),
-            lambda found: ExactBoosting(rows, found["edges"], growing, subtract=subtract),
+            Quantiles(rows.features, settings.bins),
+            lambda found: ExactBoosting(rows, found["edges"], settings, subtract=subtract),
         )
     bins = ClippedSums(budget, budget.share_charge(BINS_SHARE), BINS_CLIP, rows.lengths)
-    charge, clip = budget.share_charge(1 - BINS_SHARE, growing.rounds * growing.depth), budget.privacy.clip
+    charge, clip = budget.share_charge(1 - BINS_SHARE, settings.rounds * settings.depth), budget.privacy.clip
     levels = ClippedSums(budget, charge, clip, rows.lengths)
     # The deviation in one entry of a total. Its floor keeps an experiment without noise from dividing by 0.
     noise = clip * max(charge.noise_multiplier, 0.01) * budget.noise_factor
     return Staged(
-        private_quantiles(rows.features, growing.bins, bins),
-        lambda found: PrivateBoosting(rows, found["edges"], growing, levels, noise),
+        private_quantiles(rows.features, settings.bins, bins),
+        lambda found: PrivateBoosting(rows, found["edges"], settings, levels, noise),
     )

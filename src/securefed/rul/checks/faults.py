@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.rul.checks.frozen import CERTAIN, SHORTEST, UNUSUAL, Flags, frozen_readings, usual
 from securefed.rul.checks.profile import MISSABLE, Profile, change_rates
 from securefed.rul.data.federations import BUILT_IN

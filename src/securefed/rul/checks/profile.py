@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.rul.checks.wear import Wear
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Data

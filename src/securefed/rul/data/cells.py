@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data.names import label_key
-from securefed.rul.data.table import Table, is_text
+from securefed.rul.data.table import Sheet, is_text
 
 GAPS = (
     "",
@@ -44,7 +44,7 @@ def _number_pattern(decimal: str) -> str:
     return rf"^[-+\x{{2212}}]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$"
 
 
-def numbers(table: Table, names: Sequence[str]) -> Iterator[NDArray[np.float64]]:
+def numbers(table: Sheet, names: Sequence[str]) -> Iterator[NDArray[np.float64]]:
     """Each of these columns in turn, with NaN for a gap. They share one decimal mark."""
     plain = {name: _plain(table, name) for name in names}
     unsure = [name for name in names if is_text(table[name]) and (plain[name] is None or table.semicolons)]
@@ -58,7 +58,7 @@ def numbers(table: Table, names: Sequence[str]) -> Iterator[NDArray[np.float64]]
         yield values
 
 
-def share_of_numbers(table: Table, name: str) -> float:
+def share_of_numbers(table: Sheet, name: str) -> float:
     """The share of a column's first filled cells that are numbers, and 0 for an empty column."""
     column = table[name]
     if not is_text(column):
@@ -68,7 +68,7 @@ def share_of_numbers(table: Table, name: str) -> float:
     return float(np.mean(np.asarray(either))) if len(cells) else 0.0
 
 
-def holds_words(table: Table, name: str) -> bool:
+def holds_words(table: Sheet, name: str) -> bool:
     """Whether a column is remarks or the like, and not readings with a fault or a unit in them."""
     column = table[name]
     if not is_text(column):
@@ -102,7 +102,7 @@ def _without_gaps(column: Any) -> Any:
     return pc.if_else(pc.is_in(column, _gap_spellings()), None, column)
 
 
-def _plain(table: Table, name: str) -> NDArray[np.float64] | None:
+def _plain(table: Sheet, name: str) -> NDArray[np.float64] | None:
     """The column's values if they are stored as numbers, or written as programs write them."""
     column = table[name]
     if not is_text(column) and not _is_numeric(column):
@@ -117,12 +117,12 @@ def _plain(table: Table, name: str) -> NDArray[np.float64] | None:
         return None
 
 
-def _fits(table: Table, name: str, decimal: str, rows: int | None = None) -> NDArray[np.bool_]:
+def _fits(table: Sheet, name: str, decimal: str, rows: int | None = None) -> NDArray[np.bool_]:
     matches = pc.match_substring_regex(_without_gaps(table[name][:rows]), _number_pattern(decimal))
     return np.asarray(pc.fill_null(matches, True))
 
 
-def _decimal_mark(table: Table, unsure: Sequence[str], names: Sequence[str]) -> str:
+def _decimal_mark(table: Sheet, unsure: Sequence[str], names: Sequence[str]) -> str:
     """The mark of the first number that allows only one. `_spelled` then holds all others to it."""
     for rows in (100, None):
         point = comma = 0
@@ -140,7 +140,7 @@ def _decimal_mark(table: Table, unsure: Sequence[str], names: Sequence[str]) -> 
     return "."
 
 
-def _spelled(table: Table, name: str, decimal: str) -> NDArray[np.float64]:
+def _spelled(table: Sheet, name: str, decimal: str) -> NDArray[np.float64]:
     other = "," if decimal == "." else "."
     if not (fits := _fits(table, name, decimal)).all():
         if _fits(table, name, other)[fits.argmin()]:
@@ -154,7 +154,7 @@ def _spelled(table: Table, name: str, decimal: str) -> NDArray[np.float64]:
     return _floats(pc.replace_substring(cells, decimal, "."))
 
 
-def labels(table: Table, name: str) -> tuple[NDArray[np.int64], list[str]]:
+def labels(table: Sheet, name: str) -> tuple[NDArray[np.int64], list[str]]:
     """The column's different values as text, and each row's index into them. An empty cell is ""."""
     column = table[name]
     if pa.types.is_floating(column.type):
@@ -174,7 +174,7 @@ def labels(table: Table, name: str) -> tuple[NDArray[np.int64], list[str]]:
     return codes, [" ".join(text.split()) for text in texts]
 
 
-def flags(table: Table, name: str) -> NDArray[np.bool_]:
+def flags(table: Sheet, name: str) -> NDArray[np.bool_]:
     """Where the column says yes. An empty cell says no."""
     codes, texts = labels(table, name)
     words = np.array([label_key(text) for text in texts])

@@ -18,7 +18,7 @@ from securefed.rul.data.assets import read_assets, read_records, unchecked_asset
 from securefed.rul.data.leaks import leaking_features
 from securefed.rul.data.names import LABEL, key, label_key, names_a_label, natural
 from securefed.rul.data.sources import tables
-from securefed.rul.data.table import Table
+from securefed.rul.data.table import Sheet
 from securefed.rul.data.timestamps import holds_timestamps
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Data, Plan
@@ -170,7 +170,7 @@ def _columns(trains: Sequence[Path], notes: list[str], **given: str | None) -> d
     return data
 
 
-def _failed_column(table: Table, names: Sequence[str]) -> str | None:
+def _failed_column(table: Sheet, names: Sequence[str]) -> str | None:
     if failed := guess.named(names, guess.FAILED):
         return failed
     if not (status := guess.named(names, guess.STILL_RUNNING)):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from securefed.rul.data import cells
 from securefed.rul.data.names import key, label_key
-from securefed.rul.data.table import Table
+from securefed.rul.data.table import Sheet
 from securefed.rul.data.timestamps import holds_timestamps, timestamps
 from securefed.rul.fleet import Asset
 
@@ -27,7 +27,7 @@ def named(names: Sequence[str], pattern: str) -> str | None:
     return next((name for name in names if re.fullmatch(pattern, key(name))), None)
 
 
-def asset_column(table: Table, names: Sequence[str]) -> str | None:
+def asset_column(table: Sheet, names: Sequence[str]) -> str | None:
     """A column with a telling name, or else one of the first three whose values are names that repeat."""
     if name := named(names, ASSET) or named(names, r".* (id|serial)"):
         return name
@@ -40,7 +40,7 @@ def asset_column(table: Table, names: Sequence[str]) -> str | None:
     return None
 
 
-def time_column(table: Table, names: Sequence[str], asset: str) -> str | None:
+def time_column(table: Sheet, names: Sequence[str], asset: str) -> str | None:
     """A column that rises through each asset's rows, or else the first with a telling name."""
     codes = cells.labels(table, asset)[0] if asset in table else np.zeros(len(table.rows), np.int64)
     order = np.argsort(codes, kind="stable")

@@ -12,7 +12,7 @@ from securefed.errors import InputError
 from securefed.rul.data import cells
 from securefed.rul.data.names import LABEL, key, label_key, names_a_label, natural
 from securefed.rul.data.regimes import label_hashes
-from securefed.rul.data.table import Table
+from securefed.rul.data.table import Sheet
 from securefed.rul.data.timestamps import holds_timestamps, timestamps
 from securefed.rul.plan import Data
 
@@ -31,7 +31,7 @@ class Records:
     starts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))  # with the end
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # each once, in order
-    _tables: list[Table] = field(default_factory=list)
+    _tables: list[Sheet] = field(default_factory=list)
     _order: NDArray[np.int64] | None = None
 
     def where(self, row: int, column: str | None = None) -> str:
@@ -55,7 +55,7 @@ class Records:
 
     @classmethod
     def read(
-        cls, tables: Iterable[Table], data: Data, role: Role, *, folder: bool, listed: bool
+        cls, tables: Iterable[Sheet], data: Data, role: Role, *, folder: bool, listed: bool
     ) -> "Records":
         """`listed` is false where the plan left the features to the files, which must then agree on them."""
         records = cls(data, role)
@@ -77,7 +77,7 @@ class Records:
         records._sort(rank[np.concatenate(codes)], parts)
         return records
 
-    def _check_features(self, table: Table, listed: bool) -> None:
+    def _check_features(self, table: Sheet, listed: bool) -> None:
         table.place(self.data.time)
         if not self.data.features:
             sensors = [name for name in self._extra(table) if not cells.holds_words(table, name)]
@@ -95,7 +95,7 @@ class Records:
                 )
             self.notes[f"left out {name!r}, which holds no numbers"] = None
 
-    def _extra(self, table: Table) -> list[str]:
+    def _extra(self, table: Sheet) -> list[str]:
         """The named columns to which the plan gives no part, in an order that is the same for all."""
         data = self.data
         taken = set(
@@ -103,7 +103,7 @@ class Records:
         )
         return sorted((name for name in table.names if key(name) not in taken), key=natural)
 
-    def _asset_names(self, table: Table, folder: bool) -> tuple[NDArray[np.int64], list[str]]:
+    def _asset_names(self, table: Sheet, folder: bool) -> tuple[NDArray[np.int64], list[str]]:
         column = self.data.asset
         # A spare column might be the asset's under another name.
         if column not in table and (folder or (self.role == "predict" and not self._extra(table))):
@@ -112,7 +112,7 @@ class Records:
         table.refuse(np.array([not name for name in names])[codes], column, "names no asset")
         return codes, names
 
-    def _values(self, table: Table) -> dict[str, NDArray[Any]]:
+    def _values(self, table: Sheet) -> dict[str, NDArray[Any]]:
         data = self.data
         values: dict[str, NDArray[Any]] = {}
         numeric = [*data.features, *(name for name in data.regime if name in data.bins)]
@@ -175,7 +175,7 @@ class Records:
             self.refuse(twice, column, f"has this time twice (also {earlier})")
 
 
-def _regime_labels(table: Table, name: str) -> NDArray[np.uint64]:
+def _regime_labels(table: Sheet, name: str) -> NDArray[np.uint64]:
     codes, texts = cells.labels(table, name)
     if len(texts) > MAX_REGIME_LABELS:
         raise InputError(

@@ -14,7 +14,7 @@ import pyarrow as pa
 from securefed.errors import InputError
 from securefed.quiet import ignoring_warnings
 from securefed.rul.data.names import natural
-from securefed.rul.data.table import MAX_COLUMNS, MAX_FILES, Table, check_size
+from securefed.rul.data.table import MAX_COLUMNS, MAX_FILES, Sheet, check_size
 from securefed.rul.data.text import HEAD_ROWS, header_score, read_text
 
 PARQUET = (".parquet", ".pq")
@@ -31,7 +31,7 @@ def tables(
     wanted: Collection[str],
     headerless: Sequence[str] = (),
     title: str = "the DataFrame",
-) -> Iterator[Table]:
+) -> Iterator[Sheet]:
     """One table for each file. The keys in `wanted` tell a header from the rows above it."""
     if isinstance(source, pd.DataFrame):
         yield _from_frame(source, title)
@@ -76,7 +76,7 @@ def files(source: Path) -> list[Path]:
     return paths
 
 
-def _from_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Table:
+def _from_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Sheet:
     suffix = path.suffix.lower()
     if suffix not in PARQUET + EXCEL:
         return read_text(path, wanted, headerless)
@@ -88,7 +88,7 @@ def _from_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -
         raise InputError(f"{path} cannot be read as {suffix}: {error!r:.120}") from None
 
 
-def _from_frame(frame: pd.DataFrame, title: str) -> Table:
+def _from_frame(frame: pd.DataFrame, title: str) -> Sheet:
     check_size(title, rows=len(frame), columns=frame.shape[1])
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     series = [*((name, frame.index.get_level_values(name)) for name in levels), *frame.items()]
@@ -99,10 +99,10 @@ def _from_frame(frame: pd.DataFrame, title: str) -> Table:
         except (pa.ArrowException, OverflowError):  # numbers and text in one column
             columns.append(pa.array(values.astype("string")))
     names = ["" if _NO_NAME.fullmatch(str(name)) else str(name) for name, _ in series]
-    return Table.tidy(title, names, columns, np.arange(1, len(frame) + 1))
+    return Sheet.tidy(title, names, columns, np.arange(1, len(frame) + 1))
 
 
-def _from_parquet(path: Path) -> Table:
+def _from_parquet(path: Path) -> Sheet:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
@@ -110,10 +110,10 @@ def _from_parquet(path: Path) -> Table:
         unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
         check_size(str(path), size=unpacked, rows=about.num_rows, columns=about.num_columns)
         table = file.read(use_threads=False)
-    return Table.tidy(str(path), table.column_names, table.columns, np.arange(1, len(table) + 1))
+    return Sheet.tidy(str(path), table.column_names, table.columns, np.arange(1, len(table) + 1))
 
 
-def _from_excel(path: Path, wanted: Collection[str]) -> Table:
+def _from_excel(path: Path, wanted: Collection[str]) -> Sheet:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -141,7 +141,7 @@ def _from_excel(path: Path, wanted: Collection[str]) -> Table:
     columns = [
         pa.array([row[i] if i < len(row) else "" for row in rows], pa.string()) for i in range(len(names))
     ]
-    return Table.tidy(str(path), names, columns, header + 2 + np.arange(len(rows)), header_row=header + 1)
+    return Sheet.tidy(str(path), names, columns, header + 2 + np.arange(len(rows)), header_row=header + 1)
 
 
 def _sheet_rows(sheet: Any) -> Iterator[list[str]]:

@@ -33,7 +33,7 @@ def check_size(source: str, *, size: int = 0, rows: int = 0, columns: int = 0, f
 
 
 @dataclass
-class Table:
+class Sheet:
     source: str
     names: list[str]  # as written, and empty for a column without one
     columns: list[Any]  # Arrow arrays; text has no spaces around it
@@ -44,7 +44,7 @@ class Table:
     @classmethod
     def tidy(
         cls, source: str, names: list[str], columns: list[Any], rows: NDArray[np.int64], **layout: Any
-    ) -> "Table":
+    ) -> "Sheet":
         """The table without stray spaces, empty rows, or the header again where files were joined."""
         names = [" ".join(name.split()) for name in names]
         filled, like_header = np.zeros(len(rows), bool), np.ones(len(rows), bool)

@@ -15,7 +15,7 @@ from charset_normalizer import from_bytes
 
 from securefed.errors import InputError
 from securefed.rul.data.names import key
-from securefed.rul.data.table import Table, check_size
+from securefed.rul.data.table import Sheet, check_size
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
 HEAD_ROWS = 200  # the header lies among them
@@ -43,7 +43,7 @@ def header_score(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tupl
     return best, place
 
 
-def read_text(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Table:
+def read_text(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Sheet:
     """`headerless` names the columns of a file that has that many and no header."""
     text = _decode(path)
     heads = {mark: _head(text, mark) for mark in DELIMITERS if mark == " " or mark in text[:HEAD_CHARACTERS]}
@@ -70,7 +70,7 @@ def read_text(path: Path, wanted: Collection[str], headerless: Sequence[str]) ->
     del text
     columns, rows = _parse(str(path), content, delimiter, len(names), skip)
     del content
-    return Table.tidy(str(path), names, columns, rows, header_row=header_row, semicolons=delimiter == ";")
+    return Sheet.tidy(str(path), names, columns, rows, header_row=header_row, semicolons=delimiter == ";")
 
 
 def _decode(path: Path) -> str:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from securefed.rul.data.table import Table, is_text
+from securefed.rul.data.table import Sheet, is_text
 
 MICROSECONDS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": 8.64e10}
 
@@ -26,14 +26,14 @@ def _matches(cells: Any, pattern: str) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring_regex(cells, pattern, ignore_case=True))
 
 
-def holds_timestamps(table: Table, name: str) -> bool:
+def holds_timestamps(table: Sheet, name: str) -> bool:
     column = table[name]
     if is_text(column):
         return bool(_matches(column[:100], _TIMESTAMP).mean() >= 0.5)
     return bool(pa.types.is_timestamp(column.type) or pa.types.is_date(column.type))
 
 
-def timestamps(table: Table, name: str) -> NDArray[np.datetime64]:
+def timestamps(table: Sheet, name: str) -> NDArray[np.datetime64]:
     """The column in microseconds, and in UTC where it gives time zones."""
     column = table[name]
     if not holds_timestamps(table, name):
@@ -64,7 +64,7 @@ def timestamps(table: Table, name: str) -> NDArray[np.datetime64]:
     return np.asarray(times.dt.tz_localize(None), "datetime64[us]")
 
 
-def _year_first(table: Table, name: str) -> Any:
+def _year_first(table: Sheet, name: str) -> Any:
     """The column with 31/12/24 and 12/31/2024 as 2024-12-31."""
     cells = pc.replace_substring_regex(table[name], _SHORT_YEAR, r"\1@\2")
     cells = pc.replace_substring(pc.replace_substring_regex(cells, r"@([7-9])", r"19\1"), "@", "20")

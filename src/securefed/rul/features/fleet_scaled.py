@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from securefed.learning import union
 from securefed.learning.moments import Moments
-from securefed.learning.trainee import Tensors
+from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Vector
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan

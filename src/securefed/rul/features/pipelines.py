@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.trainee import Staged, Tensors, Trainee
+from securefed.learning.trainer import Staged, Tensors, Trainer
 from securefed.rul.features.fleet_scaled import fleet_moments, fleet_scaled
 from securefed.rul.features.own_past import own_past
 from securefed.rul.features.thesis import SELECTION_SHARE, thesis, thesis_names, thesis_statistics
@@ -23,7 +23,7 @@ Features = NDArray[np.float32]
 class Pipeline:
     compute: Callable[[Plan, Tensors, Asset], Features]
     # The secure sums that `compute` needs
-    statistics: Callable[[Plan, Sequence[Asset], Budget | None], Trainee] | None = None
+    statistics: Callable[[Plan, Sequence[Asset], Budget | None], Trainer] | None = None
     names: Callable[[tuple[str, ...]], list[str]] = lambda sensors: [*sensors, "age"]  # of the columns
     budget_share: float = 0.0  # what the statistics spend under differential privacy; 0 if they cannot
 
@@ -55,13 +55,13 @@ def on_features(
     plan: Plan,
     assets: Sequence[Asset],
     budget: Budget | None,
-    learner: Callable[[list[Features], Budget | None], Trainee],
-) -> Trainee:
+    learner: Callable[[list[Features], Budget | None], Trainer],
+) -> Trainer:
     """Any secure sums that the features need, then the `learner` of the features and of the budget left."""
     pipeline = pipeline_of(plan)
     left = budget.after(pipeline.budget_share) if budget and pipeline.budget_share else budget
 
-    def fitted_learner(fitted: Tensors) -> Trainee:
+    def fitted_learner(fitted: Tensors) -> Trainer:
         return learner([pipeline.compute(plan, fitted, asset) for asset in assets], left)
 
     if pipeline.statistics is None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from securefed.learning.budget import Budget
 from securefed.learning.clipping import ClippedSums
 from securefed.learning.findings import OneSum
-from securefed.learning.trainee import Staged, Tensors, Trainee
+from securefed.learning.trainer import Staged, Tensors, Trainer
 from securefed.protocol.learner import Query, Segment, Vector
 from securefed.rul.features.fleet_scaled import fleet_moments, z_scores
 from securefed.rul.features.own_past import residuals
@@ -37,7 +37,7 @@ def _select(taus: Vector) -> Tensors:
     return {"selected": np.abs(taus) >= STRONG_TREND * np.abs(taus).max()}
 
 
-def thesis_statistics(plan: Plan, assets: Sequence[Asset], budget: Budget | None) -> Trainee:
+def thesis_statistics(plan: Plan, assets: Sequence[Asset], budget: Budget | None) -> Trainer:
     """Sensor selection, and without differential privacy the fleets' means and deviations."""
     taus = np.array([kendall_tau(asset) for asset in assets])
     width = taus.shape[1]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.trainee import Tensors, Trainee
+from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.features.pipelines import Features
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
@@ -34,7 +34,7 @@ class Model(Protocol):
     def check(self, task: "FleetTask") -> None:
         """Refuse a client's task that the model cannot train. It comes before any secure sum."""
 
-    def learner(self, task: "FleetTask", features: list[Features], budget: Budget | None) -> Trainee:
+    def learner(self, task: "FleetTask", features: list[Features], budget: Budget | None) -> Trainer:
         """The learner of the task's assets, given each one's `features` and the `budget` that they left."""
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:

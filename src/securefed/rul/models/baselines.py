@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.findings import Findings
-from securefed.learning.trainee import Tensors, Trainee
+from securefed.learning.trainer import Tensors, Trainer
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.protocol.learner import Vector
 from securefed.quiet import ignoring_warnings
@@ -53,7 +53,7 @@ class Baseline:
             name = task.configuration.training.model
             raise InputError(f"{name} needs an asset that failed, and {task.client!r} has none")
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainee:
+    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
         return Findings(self.fit(task.configuration, list(task.assets), features))
 
 

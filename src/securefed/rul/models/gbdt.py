@@ -7,10 +7,10 @@ import numpy as np
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.settings import Privacy
-from securefed.learning.trainee import Tensors, Trainee
-from securefed.learning.trees.boosting import Rows
+from securefed.learning.trainer import Tensors, Trainer
+from securefed.learning.trees.boosting import LabelledRows
 from securefed.learning.trees.ensemble import Ensemble
-from securefed.learning.trees.learners import check_growing, tree_learner
+from securefed.learning.trees.learners import check_tree_settings, tree_learner
 from securefed.rul.features.pipelines import Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
@@ -18,7 +18,7 @@ from securefed.rul.targets import Column, to_target
 from securefed.rul.task import FleetTask
 
 
-def rows_of(plan: Plan, assets: list[Asset], features: list[Features]) -> Rows:
+def rows_of(plan: Plan, assets: list[Asset], features: list[Features]) -> LabelledRows:
     """At most `training.rows` labelled rows of each asset, evenly spread over its record."""
     parts = []
     for asset, own in zip(assets, features, strict=True):
@@ -26,7 +26,7 @@ def rows_of(plan: Plan, assets: list[Asset], features: list[Features]) -> Rows:
         lowest = to_target(plan, asset.rul[rows], asset.age[rows])
         rows, lowest = rows[np.isfinite(lowest)], lowest[np.isfinite(lowest)]
         parts.append((own[rows], lowest, lowest if asset.failed else np.ones_like(lowest), [len(rows)]))
-    return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+    return LabelledRows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def tree_outputs(plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
@@ -63,7 +63,9 @@ class BoostedTrees:
         }
         defaults = {"features": "trend"} | (_private_defaults(plan, plan.privacy) if plan.privacy else exact)
         filled = plan.with_defaults(defaults)
-        check_growing(filled.training, filled.privacy, len(pipeline_of(filled).names(plan.data.features)))
+        check_tree_settings(
+            filled.training, filled.privacy, len(pipeline_of(filled).names(plan.data.features))
+        )
         return defaults
 
     def weights(self, plan: Plan) -> int:
@@ -72,7 +74,7 @@ class BoostedTrees:
     def check(self, task: FleetTask) -> None:
         pass
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainee:
+    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
         plan, rules = task.configuration, task.configuration.aggregation
         is_steady = plan.senders == 1 or (not rules.dropouts and rules.cohorts == 1)
         return tree_learner(

@@ -14,7 +14,7 @@ from securefed.learning.budget import Budget
 from securefed.learning.examples import Rows, Sequences
 from securefed.learning.network import Objective
 from securefed.learning.strategies import network_learner
-from securefed.learning.trainee import Tensors, Trainee
+from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.features.pipelines import Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
@@ -57,7 +57,7 @@ class Network:
         if task.start:
             self._started(task)
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainee:
+    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
         plan, training = task.configuration, task.configuration.training
         names = [asset.name for asset in task.assets]
         inputs = [torch.from_numpy(rows) for rows in features]

@@ -24,7 +24,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from securefed.crypto.identity import PublicIdentity
 from securefed.transport.flower.envelope import MAX_MESSAGE_BYTES, MEMBER_HEADER, STOPPED_HEADER, voucher
-from securefed.transport.flower.mailroom import Mailroom
+from securefed.transport.flower.relay import MessageRelay
 from securefed.transport.pace import paced, pieces
 
 ACTIVATE, PULL, PUSH, *_ = ROUTES = tuple(
@@ -39,11 +39,11 @@ class Gate:
     def __init__(
         self,
         superlink: ASGIApp,
-        mailroom: Mailroom,
+        relay: MessageRelay,
         roster: Mapping[str, PublicIdentity],
         coordinator: PublicIdentity,
     ) -> None:
-        self._superlink, self._mailroom = superlink, mailroom
+        self._superlink, self._relay = superlink, relay
         self._roster, self._coordinator = roster, coordinator
         self._used: OrderedDict[tuple[bytes, str], float] = OrderedDict()  # signed times, by their arrival
 
@@ -59,30 +59,30 @@ class Gate:
                 await Response(status_code=refusal.status_code, headers=headers)(scope, receive, send)
 
     async def _serve(self, request: Request, send: Send) -> None:
-        route, mailroom = request.scope["path"], self._mailroom
+        route, relay = request.scope["path"], self._relay
         name, key = self._admit(request)
         if route == ACTIVATE:
-            mailroom.register(name, key)
+            relay.register(name, key)
         self._check_node(name, key)
         with self._transfer(name, int(request.headers["content-length"])):
             body = await _read(request)
         if route == PULL:
-            await mailroom.wait_for_request(name)
+            await relay.wait_for_request(name)
         self._check_node(name, key)
-        if route == PULL and mailroom.is_released(name):
+        if route == PULL and relay.is_released(name):
             raise HTTPException(HTTPStatus.GONE)
 
-        with mailroom.visit(name, arriving=route == ACTIVATE):
+        with relay.visit(name, arriving=route == ACTIVATE):
             if route == PULL:
-                mailroom.post_request(name)
+                relay.post_request(name)
             if route == PUSH:
-                request.state.uploader = mailroom.node_of(name)
+                request.state.uploader = relay.node_of(name)
             start, body = await self._ask_flower(request, body)
             if route == PUSH:  # before the response, or the site's next pull could find the same request
-                mailroom.take_reply(name)
-        if route == PULL and (stopped := mailroom.stopped - {name}):
-            places = ",".join(str(place) for place, member in enumerate(self._roster) if member in stopped)
-            start["headers"] = [*start["headers"], (STOPPED_HEADER.encode(), places.encode())]
+                relay.take_reply(name)
+        if route == PULL and (stopped := relay.stopped - {name}):
+            indices = ",".join(str(index) for index, member in enumerate(self._roster) if member in stopped)
+            start["headers"] = [*start["headers"], (STOPPED_HEADER.encode(), indices.encode())]
         with self._transfer(name, len(body)):
             await _write(send, start, body)
 
@@ -101,10 +101,10 @@ class Gate:
         return response[0], b"".join(part["body"] for part in response[1:])
 
     def _transfer(self, name: str, size: int) -> AbstractContextManager[None]:
-        return self._mailroom.transfer(name) if size > MAX_SMALL_BYTES else nullcontext()
+        return self._relay.transfer(name) if size > MAX_SMALL_BYTES else nullcontext()
 
     def _check_node(self, name: str, key: bytes) -> None:
-        if self._mailroom.member_with(key) != name:  # the site has connected anew in the meantime
+        if self._relay.member_with(key) != name:  # the site has connected anew in the meantime
             raise HTTPException(HTTPStatus.CONFLICT)
 
     def _admit(self, request: Request) -> tuple[str, bytes]:
@@ -118,7 +118,7 @@ class Gate:
             size = int(headers["content-length"])
         except (KeyError, ValueError):
             raise HTTPException(HTTPStatus.FORBIDDEN) from None
-        name = self._mailroom.member_with(key) or voucher(word, self._roster, self._coordinator.key, key)
+        name = self._relay.member_with(key) or voucher(word, self._roster, self._coordinator.key, key)
         if name is None:
             raise HTTPException(HTTPStatus.FORBIDDEN)
         if size > (MAX_MESSAGE_BYTES if route == PUSH else MAX_SMALL_BYTES) or "transfer-encoding" in headers:

@@ -24,7 +24,7 @@ from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.errors import InputError
 from securefed.transport import pace
 from securefed.transport.flower.gate import Gate, UploadAuthentication
-from securefed.transport.flower.mailroom import Mailroom
+from securefed.transport.flower.relay import MessageRelay
 from securefed.transport.flower.tls import server_context
 
 FAREWELL_SECONDS = 5.0  # for released sites to hear of it
@@ -33,13 +33,13 @@ FAREWELL_SECONDS = 5.0  # for released sites to hear of it
 @contextmanager
 def superlink(
     roster: Mapping[str, PublicIdentity], key_file: Path, host: str, port: int
-) -> Iterator[Mailroom]:
+) -> Iterator[MessageRelay]:
     """Listen with TLS for the roster's nodes. Flower's state is in memory: the coordinator keeps its own."""
     app, coordinator = _flower_app(), Identity.load(key_file).public
     with _listen(host, port) as listener, asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        mailroom = Mailroom(app.state.linkstate_factory.state(), roster, runner.get_loop())
+        relay = MessageRelay(app.state.linkstate_factory.state(), roster, runner.get_loop())
         config = uvicorn.Config(
-            Gate(app, mailroom, roster, coordinator),
+            Gate(app, relay, roster, coordinator),
             lifespan="off",  # which would start the process that runs submitted apps
             http="h11",  # bounds the size of headers
             ws="none",
@@ -57,12 +57,12 @@ def superlink(
         thread = threading.Thread(target=runner.run, args=[server.serve([listener])], daemon=True)
         thread.start()
         try:
-            yield mailroom
+            yield relay
             deadline = time.monotonic() + FAREWELL_SECONDS
-            while any(map(mailroom.is_released, mailroom.connected())) and time.monotonic() < deadline:
+            while any(map(relay.is_released, relay.connected())) and time.monotonic() < deadline:
                 time.sleep(0.02)
         finally:
-            mailroom.close()
+            relay.close()
             server.should_exit = True
             thread.join()
 

@@ -112,8 +112,8 @@ class Connection:
 
     def _note_stopped(self, response: httpx.Response) -> None:
         if response.request.url.path.endswith("/pull-messages"):
-            places = response.headers.get_list(envelope.STOPPED_HEADER, split_commas=True)
-            self.stopped = frozenset(map(int, places))
+            indices = response.headers.get_list(envelope.STOPPED_HEADER, split_commas=True)
+            self.stopped = frozenset(map(int, indices))
 
     def _beat(self) -> None:
         """Lets the coordinator tell a slow site from a missing one."""

@@ -39,7 +39,7 @@ class _Box:
         return None if self.replied else self.request
 
 
-class Mailroom:
+class MessageRelay:
     def __init__(self, state: LinkState, names: Iterable[str], loop: asyncio.AbstractEventLoop) -> None:
         self._state, self._loop = state, loop
         self._boxes = {name: _Box() for name in names}

@@ -11,7 +11,7 @@ from securefed.deployment.declared import DeclaredCharges
 from securefed.deployment.journal import Journal, Say, open_run
 from securefed.deployment.stops import Stop, describe_outlook, describe_stops, listed
 from securefed.protocol import messages
-from securefed.protocol.coordinator import Coordinator
+from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.messages import NOTHING, STATEMENT_BYTES, Statement
 from securefed.protocol.refusals import ClientStopped, Refusal
 from securefed.protocol.transcript import Transcript
@@ -52,7 +52,7 @@ class Link(Protocol):
 
 @dataclass
 class _Stage:
-    """What the conductor has seen of the coordinator's current stage."""
+    """What the orchestrator has seen of the coordinator's current stage."""
 
     step: tuple[int, str]
     asked: tuple[str, ...]
@@ -67,9 +67,9 @@ class _Stage:
         return min(max(self.began, self.transferred), self.began + longest)
 
 
-class Conductor:
-    def __init__(self, plan: Plan, coordinator: Coordinator, journal: Journal) -> None:
-        self._plan, self._charter = plan, plan.charter()
+class Orchestrator:
+    def __init__(self, plan: Plan, coordinator: ProtocolCoordinator, journal: Journal) -> None:
+        self._plan, self._manifest = plan, plan.manifest()
         self.coordinator, self._journal = coordinator, journal
         self._transcript = Transcript(journal.folder / "coordinator")
         self._declared = DeclaredCharges(self._transcript)
@@ -85,7 +85,7 @@ class Conductor:
         while coordinator.missing:
             if self._is_stage_over():
                 self._stage = self._new_stage()
-                link.offer(dict.fromkeys(self._charter.names))
+                link.offer(dict.fromkeys(self._manifest.names))
             self._ask(link)
             link.announce(self._stops if self._is_blocked() else ())
             journal.report(lambda: self._describe(link, patience))
@@ -111,7 +111,7 @@ class Conductor:
     def _ask(self, link: Link) -> None:
         missing, now = self.coordinator.missing, time.monotonic()
         if self.coordinator.stage == "finish":
-            for name in set(self._charter.names).difference(missing):
+            for name in set(self._manifest.names).difference(missing):
                 link.release(name)
         resting = {name for name, (when, _) in self._refused.items() if now < when + RETRY_SECONDS}
         if due := [name for name in missing if not link.is_asked(name) and name not in resting]:
@@ -145,10 +145,10 @@ class Conductor:
         self._journal.status.round = self.coordinator.round
 
     def _statement(self, reply: bytes) -> Statement:
-        return messages.read_statement(reply[:STATEMENT_BYTES], self._charter)
+        return messages.read_statement(reply[:STATEMENT_BYTES], self._manifest)
 
     def _note_stop(self, name: str, statement: Statement, stop: Stop) -> None:
-        if self._charter.names[statement.sender] == name:  # a stop that another member passes on may be old
+        if self._manifest.names[statement.sender] == name:  # a stop that another member passes on may be old
             self._stops[name] = stop
 
     def _is_second_hello(self, hello: Statement) -> bool:
@@ -159,15 +159,15 @@ class Conductor:
 
     def _is_blocked(self) -> bool:
         """Whether the run needs one of the members that have stopped."""
-        coordinator, charter = self.coordinator, self._charter
+        coordinator, manifest = self.coordinator, self._manifest
         if not self._stops or coordinator.stage == "finish":
             return False
-        left = [place for place, name in enumerate(charter.names) if name not in self._stops]
-        if coordinator.stage == "setup" or not charter.can_close(left):
+        left = [index for index, name in enumerate(manifest.names) if name not in self._stops]
+        if coordinator.stage == "setup" or not manifest.can_close(left):
             return True
         # A round that has lost sites on its way cannot take them back.
         silent = self._stops.keys() & coordinator.missing
-        is_short = len(self._stage.asked) - len(silent) < charter.quorum(coordinator.round)
+        is_short = len(self._stage.asked) - len(silent) < manifest.quorum(coordinator.round)
         return is_short and coordinator.stage != "close"
 
     def _has_waited(self, link: Link, patience: float) -> bool:
@@ -182,8 +182,8 @@ class Conductor:
 
     def _describe(self, link: Link, patience: float) -> str:
         coordinator = self.coordinator
-        place = {"hello": "Gathering the sites", "close": "Confirming the last sum", "finish": "Finishing"}
-        sentences = [f"{place.get(coordinator.stage, f'Round {coordinator.round + 1}')}, {self._budget()}."]
+        stages = {"hello": "Gathering the sites", "close": "Confirming the last sum", "finish": "Finishing"}
+        sentences = [f"{stages.get(coordinator.stage, f'Round {coordinator.round + 1}')}, {self._budget()}."]
         if self._stops:
             sentences += [describe_stops(self._stops), self._outlook()]
         if troubles := list(self._troubles(link)):
@@ -199,7 +199,7 @@ class Conductor:
     def _outlook(self) -> str:
         if self.coordinator.stage == "finish":
             return "The other sites get their models all the same. Once they have, this `serve` can be ended."
-        return describe_outlook(self._charter, self._stops, is_blocked=self._is_blocked())
+        return describe_outlook(self._manifest, self._stops, is_blocked=self._is_blocked())
 
     def _troubles(self, link: Link) -> Iterator[str]:
         connected, transferring = link.connected(), link.transferring()
@@ -233,9 +233,9 @@ class Conductor:
 
 
 @contextmanager
-def open_coordinator(plan: Plan, folder: Path, say: Say) -> Iterator[Conductor]:
+def open_coordinator(plan: Plan, folder: Path, say: Say) -> Iterator[Orchestrator]:
     with (
         open_run(folder, plan, None, say) as journal,
-        Coordinator(plan.charter(), folder=folder / "coordinator") as coordinator,
+        ProtocolCoordinator(plan.manifest(), folder=folder / "coordinator") as coordinator,
     ):
-        yield Conductor(plan, coordinator, journal)
+        yield Orchestrator(plan, coordinator, journal)

@@ -11,7 +11,7 @@ from securefed.protocol.learner import Learner, Query, Vector
 Tensors = dict[str, NDArray[Any]]
 
 
-class Trainee(Learner, Protocol):
+class Trainer(Learner, Protocol):
     def progress(self) -> float:
         """From 0 to 1."""
 
@@ -25,7 +25,7 @@ class Trainee(Learner, Protocol):
 class Staged:
     """Runs `first` to its end, then the learner that `then` builds from what it learnt."""
 
-    def __init__(self, first: Trainee, then: Callable[[Tensors], Trainee]) -> None:
+    def __init__(self, first: Trainer, then: Callable[[Tensors], Trainer]) -> None:
         self._first, self._then = first, then
         self._current = first
         self._first_state = b""

@@ -8,20 +8,20 @@ from securefed.crypto import ckks
 from securefed.crypto.identity import PublicIdentity
 from securefed.crypto.keys import digest
 from securefed.errors import InputError
-from securefed.protocol.rules import Rules
+from securefed.protocol.aggregation import Aggregation
 
 MAX_CLIENTS = 1000
-MAX_CHARTER_BYTES = 2**21
+MAX_MANIFEST_BYTES = 2**21
 
 
-class Charter:
-    """The rules, the roster and the plan. Clients are known on the wire by their place in the roster.
+class Manifest:
+    """The rules, the roster and the plan. Clients are known on the wire by their index in the roster.
 
     `plan` is JSON that the protocol does not interpret: the run id hashes it, so all parties must have the
-    same. `document` holds all three, and is the charter's identity.
+    same. `document` holds all three, and is the manifest's identity.
     """
 
-    def __init__(self, rules: Rules, roster: Mapping[str, PublicIdentity], plan: bytes = b"{}") -> None:
+    def __init__(self, rules: Aggregation, roster: Mapping[str, PublicIdentity], plan: bytes = b"{}") -> None:
         try:
             tables = json.loads(plan)
         except (ValueError, RecursionError):
@@ -30,17 +30,17 @@ class Charter:
 
     @classmethod
     def parse(cls, document: bytes) -> Self:
-        """The charter with exactly these bytes, whichever version wrote them."""
-        charter = cls.__new__(cls)
-        charter._read(document)
-        return charter
+        """The manifest with exactly these bytes, whichever version wrote them."""
+        manifest = cls.__new__(cls)
+        manifest._read(document)
+        return manifest
 
     def _read(self, document: bytes) -> None:
-        if len(document) > MAX_CHARTER_BYTES:
-            raise InputError(f"a plan with its roster holds at most {MAX_CHARTER_BYTES:,} bytes")
+        if len(document) > MAX_MANIFEST_BYTES:
+            raise InputError(f"a plan with its roster holds at most {MAX_MANIFEST_BYTES:,} bytes")
         self.document, self.digest = document, digest("charter", document)
         parts = json.loads(document)
-        self.rules, self.plan = Rules.model_validate(parts["rules"]), parts["plan"]
+        self.rules, self.plan = Aggregation.model_validate(parts["rules"]), parts["plan"]
         roster = {member["name"]: PublicIdentity.from_text(member["key"]) for member in parts["roster"]}
         if len(roster) > MAX_CLIENTS:
             raise InputError(f"a run has at most {MAX_CLIENTS} clients, not {len(roster)}")
@@ -49,10 +49,10 @@ class Charter:
             ckks.check(len(roster))
         self.names: tuple[str, ...] = tuple(roster)
         self.identities = tuple(roster.values())
-        self.places = {identity.key: place for place, identity in enumerate(self.identities)}
-        for place, identity in enumerate(self.identities):
-            if (twin := self.places[identity.key]) != place:
-                raise InputError(f"{self.names[place]!r} and {self.names[twin]!r} have the same identity")
+        self.indices = {identity.key: index for index, identity in enumerate(self.identities)}
+        for index, identity in enumerate(self.identities):
+            if (twin := self.indices[identity.key]) != index:
+                raise InputError(f"{self.names[index]!r} and {self.names[twin]!r} have the same identity")
 
     @property
     def roster(self) -> dict[str, PublicIdentity]:
@@ -81,7 +81,7 @@ class Charter:
         return all(len(present.intersection(self.cohort(turn))) >= self.quorum(turn) for turn in turns)
 
     def difference(self, document: bytes) -> str:
-        """Name the first setting in which another party's charter differs from this one."""
+        """Name the first setting in which another party's manifest differs from this one."""
         try:
             return _difference(json.loads(self.document), json.loads(document), "")
         except (ValueError, RecursionError):
@@ -89,7 +89,7 @@ class Charter:
 
 
 def document_of(rules: Mapping[str, Any], roster: Mapping[str, PublicIdentity], plan: Any) -> bytes:
-    """A charter's bytes, from its rules and plan as JSON values."""
+    """A manifest's bytes, from its rules and plan as JSON values."""
     members = [{"name": name, "key": identity.text} for name, identity in roster.items()]
     document = {"rules": rules, "roster": members, "plan": plan}
     return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()

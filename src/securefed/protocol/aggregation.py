@@ -8,7 +8,7 @@ from securefed.protocol.signed import Signable, option
 Scheme = Literal["mask", "ckks", "plain"]
 
 
-class Rules(Signable):
+class Aggregation(Signable):
     always_signed = ("scheme", "dropouts", "colluders", "cohorts", "accept_exposure", "transcript")
 
     scheme: Scheme = option("mask", "How updates are hidden. plain hides nothing.")
