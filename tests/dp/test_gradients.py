@@ -346,3 +346,45 @@ def test_a_public_buffer_never_takes_in_data_and_is_refused_if_it_tries():
     assert not module.scaler.mean.any()
     with pytest.raises(InputError, match=r"'scaler\.mean' is declared public, but changes"):
         ClippedGradients(module, losses, separable=False).check(*batch([4, 4]))
+
+
+def test_a_module_may_write_into_its_inputs():
+    clipped = ClippedGradients(Net(lambda _, x: x.sub_(1), WIDTH), losses, separable=False)
+    inputs, targets = batch([4, 4])
+    assert clipped.check(inputs, targets)
+    assert clipped.slots(inputs, targets) > 1
+
+
+@pytest.mark.filterwarnings("ignore:dropout")
+@pytest.mark.parametrize(
+    ("kind", "axes"), [(1, 2), (1, 3), (2, 2), (2, 3), (2, 4), (3, 3), (3, 4), (3, 5)], ids=str
+)
+def test_channel_dropout_shares_its_draws_as_torch_does(kind, axes):
+    shape, dropout = (6,) * axes, getattr(nn, f"Dropout{kind}d")()
+    module = Net(lambda net, x: net.drop(x.view(shape)).view(1, -1), 6**axes, drop=dropout)
+    clipped = ClippedGradients(module, lambda outputs, _: outputs, separable=False)
+
+    def draws(ids, purpose, count):
+        return torch.rand(1, count).numpy()
+
+    clipped.slots = lambda *_: 1
+    found = clipped.sum(torch.ones(1, 6**axes), torch.ones(1), 1e9, draws=draws)[0][:-1].view(shape)
+    expected = dropout(torch.ones(shape))
+    for axis in range(axes):
+        assert found.diff(dim=axis).any() == expected.diff(dim=axis).any()
+
+
+@pytest.mark.parametrize(("mask", "frozen"), [("mask", True), ("src_key_padding_mask", False)])
+def test_a_transformer_with_a_mask_takes_many_assets_at_once(mask, frozen):
+    """A frozen one keeps its dropout setting, which does nothing in evaluation mode."""
+
+    def body(net, rows):
+        masks = {"mask": torch.ones(4, 4).triu(1).bool(), "src_key_padding_mask": rows[..., 0] > 9}
+        return net.layer(net.first(rows), **{mask: masks[mask]})
+
+    def build():
+        layer = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.1 * frozen, batch_first=True), 1)
+        layer.requires_grad_(not frozen).train(not frozen)
+        return Net(body, 4, first=nn.Linear(WIDTH, 4), layer=layer)
+
+    assert assert_equal_to_one_by_one(build, [4] * 3, separable=False) > 1

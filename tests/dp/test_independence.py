@@ -8,6 +8,8 @@ from small_fleets import make_asset, make_federation
 from torch import nn
 
 from securefed import Agreement
+from securefed.dp import gradients
+from securefed.dp.gradients import ClippedGradients
 from securefed.experiments.run import prepare
 from securefed.rul.models import model_of
 from securefed.rul.task import FleetTask
@@ -109,3 +111,79 @@ def test_the_padding_row_of_an_embedding_gets_no_gradient():
     whole, without = (learner_of(module, own).contribute() for own in (fleet, fleet[1:]))
     assert not whole[:4].any()
     assert_one_clip_apart(whole, without)
+
+
+class Steered(nn.Module):
+    """Calm at the start, so that it is given slots. With `chaos` at 1, last bits decide its values."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.first, self.chaos, self.finish = nn.Linear(37, 5), 0, finish
+
+    def forward(self, rows):
+        values = self.first(rows).sigmoid()
+        for _ in range(40):
+            values = values + self.chaos * (3.9 * values * (1 - values) - values)
+        return self.finish(values, rows).mean(-1)
+
+
+def fails_now_and_then(values, rows):
+    return values * torch.ones(1).index_select(0, (values[0, -1, -1:] > 0.7).long())
+
+
+def scripted_series(values, rows):
+    return values * torch.linalg.matrix_exp(rows[..., :9].reshape(-1, 3, 3)).mean().sigmoid()
+
+
+def steered(finish, count):
+    torch.manual_seed(0)
+    module = Steered(finish)
+    inputs, targets = map(torch.stack, zip(*fleet_of(count), strict=True))
+    clipped = ClippedGradients(module, lambda outputs, own: (outputs - own).square().mean(1), separable=False)
+    return module, clipped, inputs, targets
+
+
+def test_an_error_that_depends_on_the_slot_changes_nothing_for_the_others(monkeypatch):
+    monkeypatch.setattr(gradients, "MOST_SLOTS", 8)
+    module, clipped, inputs, targets = steered(fails_now_and_then, 48)
+    with torch.no_grad():
+        weight = module.first.weight.clone()
+        module.first.weight.zero_()
+        clipped.check(inputs, targets)
+        module.first.weight.copy_(weight)
+    module.chaos = 1
+    assert clipped.slots(inputs, targets) == 8
+
+    def total(assets):
+        return clipped.sum(inputs[assets], targets[assets], CLIP, ids=np.array(assets, np.uint64))[0]
+
+    each = [total([asset]) for asset in range(48)]
+    assert any(part.any() for part in each)
+    for first in range(0, 48, 2):
+        assert (total([first, first + 1]) - each[first] - each[first + 1]).norm() <= FLOAT64 * CLIP
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_gets_no_slots_and_its_first_pass_is_like_the_later_ones():
+    _, clipped, inputs, targets = steered(torch.jit.script(scripted_series), 1)
+    assert clipped.slots(inputs, targets) == 1
+
+    def gated(values, rows):
+        return torch.sigmoid(values * 1.3) * torch.tanh(values) / (values * values + 1)
+
+    _, clipped, inputs, targets = steered(torch.jit.script(gated), 1)
+    clipped.slots = lambda *_: 1
+    first, *later = (clipped.sum(inputs, targets, CLIP)[0] for _ in range(4))
+    assert all(torch.equal(first, other) for other in later)
+
+
+def test_a_compiled_module_runs_uncompiled():
+    graphs = []
+    module = torch.compile(
+        Chaotic(lambda module, values, rows: values.sinh() / 2),
+        backend=lambda graph, _: graphs.append(graph) or graph.forward,
+    )
+    clipped = ClippedGradients(module, lambda outputs, _: outputs.mean(1), separable=False)
+    clipped.slots = lambda *_: 1
+    assert clipped.sum(torch.ones(1, 3, 37), torch.ones(1), CLIP)[0].any()
+    assert not graphs

@@ -243,3 +243,22 @@ def test_data_that_requires_gradients_trains_and_gets_none():
     model, *_ = train(network(), data=data, rounds=30)
     assert error_of(model) < 0.06
     assert all(inputs.grad is None for inputs, _ in data)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@with_and_without_privacy
+def test_a_scripted_module_learns(privacy):
+    model, *_ = train(torch.jit.script(network()), rounds=30, **privacy)
+    assert error_of(model) < 0.06
+
+
+@with_and_without_privacy
+def test_a_hook_on_a_weight_changes_its_gradient(privacy):
+    """The hook does nothing to gradients of an ordinary size, so no trial on made-up assets can find it."""
+    module = network()
+    module[0].weight.register_hook(lambda gradient: gradient * (gradient.abs().max() < 1e3))
+    data = [(inputs, 1e7 + targets) for inputs, targets in items()]
+    learner = client(Agreement.draft(module, MEMBERS, weight_decay=0, **privacy), module, data=data)._learner
+    if not privacy:
+        learner.absorb(learner.contribute())
+    assert learner.contribute().nonzero()[0].min() == module[0].weight.numel()

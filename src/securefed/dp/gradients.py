@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.layers import PerAssetLayers, check_module, layers_with_data
-from securefed.dp.modules import check_reach, copy_of, trainable
+from securefed.dp.modules import check_reach, copy_of, has_backward_hooks, trainable, uncompiled
 from securefed.dp.sampling import AssetRandomness, asset_ids, content_names
 from securefed.errors import InputError
 
@@ -47,6 +47,17 @@ class _Assets(NamedTuple):
         inputs, targets = self.inputs.index_select(0, index), self.targets.index_select(0, index)
         return _Assets(inputs, targets, self.ids[places], self.draws)
 
+    def in_slots(self, places: Places, taken: Places, slots: int) -> "_Assets":
+        """Ones fill the free slots. A copy of a real asset could fail there and not in its own slot."""
+        filled = np.zeros(slots, np.intp)
+        filled[taken] = places
+        batch, free = self.at(filled), np.delete(np.arange(slots), taken)
+        index = torch.from_numpy(free).to(self.inputs.device)
+        batch.inputs.index_fill_(0, index, 1)
+        batch.targets.index_fill_(0, index, 1)
+        batch.ids[free] = 0
+        return batch
+
 
 class _Gradients(NamedTuple):
     """One row, its norm and one loss for each asset. Rows are float64, in which no norm overflows."""
@@ -61,7 +72,7 @@ class ClippedGradients:
 
     The module only ever sees a batch of one asset: many at once under `torch.vmap` where that is known to
     keep them apart, otherwise one after another. Each pass gets a fresh copy of it, unless the caller vouches
-    that it is `separable`, and so keeps no state.
+    that it is `separable`, and so keeps no state and raises no error because of a value.
     `order` names the trainable parameters in the order of the flat gradient.
     """
 
@@ -141,8 +152,13 @@ class ClippedGradients:
         if not len(assets.ids):
             return
         slots = self.slots(assets.inputs, assets.targets)
+        # If the filler fails in some slot, an asset would pass only when another happens to take that slot.
+        nobody = np.empty(0, np.intp)
+        can_share = (
+            self._separable or len(assets.ids) == 1 or self._shared_pass(assets, nobody, nobody, slots)
+        )
         for places, taken in _schedule(assets.ids, slots):
-            if found := self._shared_pass(assets, places, taken, slots):
+            if (can_share or len(places) == 1) and (found := self._shared_pass(assets, places, taken, slots)):
                 yield places, found
                 continue
             for place, slot in zip(places[:, None], taken[:, None], strict=True):
@@ -154,11 +170,10 @@ class ClippedGradients:
     def _shared_pass(self, assets: _Assets, places: Places, taken: Places, slots: int) -> _Gradients | None:
         if slots == 1:
             return None
-        # A copy of an asset in the pass fills the free slots, as any other filler could fail by itself.
-        filled = np.full(slots, places[0])
-        filled[taken] = places
         try:
-            return _if_finite(self._together(self._fresh_module(), assets.at(filled), taken))
+            return _if_finite(
+                self._together(self._fresh_module(), assets.in_slots(places, taken, slots), taken)
+            )
         except Exception:  # The lone pass meets it again, and names it.
             return None
 
@@ -194,9 +209,8 @@ class ClippedGradients:
 
     def _alone(self, module: nn.Module, asset: _Assets) -> _Gradients:
         weights = list(trainable(module, self._order).values())
-        with PerAssetLayers(
-            torch.zeros(1, dtype=torch.int64), partial(asset.draws, asset.ids), together=False
-        ):
+        slot, draws = torch.zeros(1, dtype=torch.int64), partial(asset.draws, asset.ids)
+        with uncompiled(module), PerAssetLayers(slot, draws, together=False):
             loss = self._losses(module(asset.inputs), asset.targets).reshape(())
         if not (self._checked or self._separable):
             check_reach(loss, weights)
@@ -209,11 +223,15 @@ class ClippedGradients:
     @torch.enable_grad()
     def _agrees(self, inputs: Tensor, targets: Tensor) -> bool:
         """Whether vmap gives the one-by-one gradients. The assets are made up, so no real one decides."""
+        if has_backward_hooks(self._module):
+            return False
         generator = torch.Generator().manual_seed(0)
         made_up = _numbered(*(_made_up(2, like, generator) for like in (inputs, targets)))
         places = np.arange(2)
         try:
-            together = self._together(copy_of(self._probed), made_up, places)
+            # TorchScript goes past PerAssetLayers. A dispatch mode hands it those operations, to refuse.
+            with OwnGenerator(0):
+                together = self._together(copy_of(self._probed), made_up.at(places), places)
             alone = [self._alone(copy_of(self._probed), made_up.at(place)) for place in places[:, None]]
         except Exception:
             return False
@@ -222,23 +240,25 @@ class ClippedGradients:
     @torch.enable_grad()
     def _check_purity(self, assets: _Assets) -> None:
         """Refuse what makes an asset's gradient depend on more than itself and the weights."""
-        first, last = assets.at(np.array([0])), assets.at(np.array([len(assets.ids) - 1]))
+        # Each pass gets its own copy of the asset, since a module may write into its inputs.
+        first, last = (partial(assets.at, np.array([place])) for place in (0, len(assets.ids) - 1))
         module, name = copy_of(self._module), type(self._module).__name__
         with OwnGenerator(0) as generator:
-            before = self._alone(module, first)
+            before = self._alone(module, first())
         if generator.draws:
             raise InputError(
-                f"the module ({name}) or its loss draws from torch's generator: use only Dropout"
+                f"the module ({name}) or its loss draws from torch's generator: use only Dropout layers, "
+                "outside TorchScript, and set dropout=0 in nn.RNN and in layers that take packed sequences"
             )
         for (place, layer), (_, used) in zip(*map(layers_with_data, (self._module, module)), strict=True):
             for buffer, value in layer.named_buffers(recurse=False):
-                if not torch.equal(value.nan_to_num(), used.get_buffer(buffer).nan_to_num()):
+                if not torch.equal(value.nan_to_num(), getattr(used, buffer).nan_to_num()):
                     raise InputError(
                         f"the buffer {f'{place}.{buffer}'.lstrip('.')!r} is declared public, but changes in "
                         "forward(), and such a change is never kept: make it a constant or a parameter"
                     )
-        self._alone(copy_of(self._module), last)
-        if _if_finite(before) and not _close(self._alone(copy_of(self._module), first).rows[0], before):
+        self._alone(copy_of(self._module), last())
+        if _if_finite(before) and not _close(self._alone(copy_of(self._module), first()).rows[0], before):
             raise InputError(
                 f"the module ({name}) or its loss gives one asset two different gradients, so it keeps state "
                 "outside itself or draws random numbers: use only the inputs, the weights and Dropout"

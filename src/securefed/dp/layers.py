@@ -20,8 +20,13 @@ from securefed.errors import InputError
 # From a purpose and a count, that many uniform numbers for each asset of a batch.
 Draws = Callable[[str, int], NDArray[np.floating]]
 
-# How many of the last axes share one draw.
-_DROPOUTS = {functional.dropout: 0, functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
+# From the number of axes, how many of the first have draws of their own. The rest share them.
+_DROPOUTS: dict[Any, Callable[[int], int]] = {
+    functional.dropout: lambda axes: axes,
+    functional.dropout1d: lambda axes: 2 if axes == 3 else 1,
+    functional.dropout2d: lambda axes: 2,
+    functional.dropout3d: lambda axes: 2 if axes == 5 else 1,
+}
 _ATTENTION = inspect.signature(functional.multi_head_attention_forward)
 # From this many time steps, torch's fused LSTM, one asset at a time, is as fast as a scan over many.
 FUSED_FROM = 48
@@ -68,7 +73,7 @@ def _fault(layer: nn.Module) -> str | None:
         return "changes only the weights that the data looks up: leave out max_norm and sparse"
     if isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout | nn.RReLU):
         return "draws from torch's generator: use Dropout"
-    if isinstance(layer, nn.MultiheadAttention) and layer.dropout:
+    if isinstance(layer, nn.MultiheadAttention) and layer.dropout and layer.training:
         return "draws from torch's generator: set its dropout to 0"
     if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
         return "has no weights yet: give its sizes"
@@ -98,7 +103,7 @@ class PerAssetLayers(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _DROPOUTS:
-            return self._dropout(_DROPOUTS[func], *args, **kwargs)
+            return self._dropout(_DROPOUTS[func](args[0].dim()), *args, **kwargs)
         # A packed sequence has its batch sizes where the weights otherwise are, and the weights after.
         if func in (torch.lstm, torch.gru) and isinstance(args[3], bool):
             return self._recurrent(func, *args)
@@ -111,12 +116,12 @@ class PerAssetLayers(TorchFunctionMode):
         raise NotImplementedError(f"{func} is not known to keep assets apart")
 
     def _dropout(
-        self, shared_axes: int, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+        self, own_axes: int, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
     ) -> Tensor:
         if not training or not p:
             return values
         self._masks += 1
-        shape = (*values.shape[: values.dim() - shared_axes], *[1] * shared_axes)
+        shape = (*values.shape[:own_axes], *[1] * (values.dim() - own_axes))
         kept = self._draws(f"dropout {self._masks}", math.prod(shape)) >= p
         mask = torch.from_numpy(kept)[self._asset].view(shape).to(values) / ((1 - p) or 1)
         return values.mul_(mask) if inplace else values * mask
@@ -139,7 +144,7 @@ class PerAssetLayers(TorchFunctionMode):
                 weights,
                 layers=layers,
                 directions=1 + bidirectional,
-                between_layers=lambda values: self._dropout(0, values, dropout, training),
+                between_layers=lambda values: self._dropout(values.dim(), values, dropout, training),
             )
 
         outputs, *ends = run(rows) if self._together else (part[0] for part in torch.vmap(run)(rows[None]))

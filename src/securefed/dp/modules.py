@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -20,17 +20,40 @@ def copy_of(module: nn.Module) -> nn.Module:
             if isinstance(value, Tensor) and not value.is_leaf:
                 # Weight normalisation caches computed weights, which deepcopy refuses.
                 ready[id(value)] = value.detach().clone()
+            elif isinstance(value, torch.ScriptFunction):
+                ready[id(value)] = value  # It has no state, and deepcopy refuses it.
             elif isinstance(value, dict | set) and not value:
                 # Each layer has a dozen empty tables of hooks, on which deepcopy spends most of its time.
                 ready[id(value)] = value.copy()
-    return copy.deepcopy(module, ready)
+    copied = copy.deepcopy(module, ready)
+    for original, weight in zip(module.parameters(), copied.parameters(), strict=True):
+        if not weight.is_leaf:  # TorchScript's copies would pass their gradients on to the original.
+            weight.detach_()
+        weight.requires_grad_(original.requires_grad)
+        for hook in (original._backward_hooks or {}).values():
+            weight.register_hook(hook)  # type: ignore[no-untyped-call]
+    return copied
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether the user changes gradients on their way back, which vmap would leave out."""
+    return any(part._backward_hooks for part in (*module.modules(), *module.parameters()))
+
+
+def uncompiled(module: nn.Module) -> AbstractContextManager[None]:
+    """Run a copy without compilers, which choose their kernels by the shapes that they met before."""
+    for layer in module.modules():
+        if "_orig_mod" in layer._modules:
+            layer.forward = layer.get_submodule("_orig_mod").__call__
+    return torch.jit.optimized_execution(False)
 
 
 def trainable(module: nn.Module, order: Sequence[str] | None = None) -> dict[str, nn.Parameter]:
     """The parameters that training moves, by name: in the given `order`, or else in the module's own."""
     if order is None:
         return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-    return {name: module.get_parameter(name) for name in order}
+    weights = dict(module.named_parameters(remove_duplicate=False))  # TorchScript has no get_parameter.
+    return {name: weights[name] for name in order}
 
 
 def frozen_layers(module: nn.Module) -> set[nn.Module]:

@@ -8,7 +8,8 @@ run on into the next slot's table. A module that uses anything else takes its as
 from typing import Any
 
 _KINDS = {
-    "attributes": "__get__ __len__ dim ndimension numel size is_floating_point is_complex is_contiguous",
+    "attributes": "__bool__ __get__ __len__ dim ndimension numel size is_floating_point is_complex "
+    "is_contiguous",
     "conversions": "__deepcopy__ bool clone contiguous detach double float int long to type_as",
     "constants": "arange eye full full_like linspace new_full new_ones new_zeros ones ones_like tensor zeros "
     "zeros_like as_tensor",
@@ -16,7 +17,7 @@ _KINDS = {
     "flatten flip gather index_select movedim narrow pad permute repeat reshape reshape_as roll select split "
     "squeeze stack swapaxes t transpose tril triu unbind unflatten unsqueeze view view_as",
     "arithmetic": "__rdiv__ __rsub__ __rpow__ abs add addcmul div lerp mul neg pow reciprocal rsqrt sign "
-    "sqrt square sub true_divide exp expm1 log log1p",
+    "sqrt square sub true_divide exp expm1 log log1p sin cos",
     "comparisons": "__and__ __eq__ __invert__ __or__ all any clamp clamp_max clamp_min clip eq fmax fmin "
     "ge gt isfinite isnan le logical_and logical_not logical_or lt masked_fill maximum minimum nan_to_num "
     "ne where",
@@ -30,7 +31,9 @@ _KINDS = {
     "mse_loss nll_loss smooth_l1_loss",
 }
 _NAMES = frozenset(name for names in _KINDS.values() for name in names.split())
-_IN_PLACE = frozenset(f"{name}_" for name in ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid"))
+_IN_PLACE = frozenset(
+    f"{name}_" for name in ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "masked_fill")
+)
 
 
 def keeps_slots_apart(operation: Any) -> bool:
