@@ -262,3 +262,12 @@ def test_a_hook_on_a_weight_changes_its_gradient(privacy):
     if not privacy:
         learner.absorb(learner.contribute())
     assert learner.contribute().nonzero()[0].min() == module[0].weight.numel()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_dropout_leaves_the_hosts_generator_alone():
+    module = torch.jit.script(nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1), nn.Linear(16, 1)))
+    before = torch.get_rng_state()
+    model, *_ = train(module, rounds=30)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert error_of(model) < 0.06

@@ -28,6 +28,12 @@ class OwnGenerator(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.aten.native_dropout.default and args[2]:
+            # TorchScript's dropout takes no generator.
+            values, share = args[0], 1 - args[1]
+            with self:
+                kept = torch.empty_like(values, dtype=torch.bool).bernoulli_(share)
+            return values * kept / (share or 1), kept
         if torch.Tag.nondeterministic_seeded not in func.tags or not _takes_generator(func.overloadpacket):
             return func(*args, **kwargs)
         if any(isinstance(given, torch.Generator) for given in (*args, *kwargs.values())):

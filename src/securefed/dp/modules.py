@@ -31,13 +31,14 @@ def copy_of(module: nn.Module) -> nn.Module:
             weight.detach_()
         weight.requires_grad_(original.requires_grad)
         for hook in (original._backward_hooks or {}).values():
-            weight.register_hook(hook)  # type: ignore[no-untyped-call]
+            weight.register_hook(hook)
     return copied
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
     """Whether the user changes gradients on their way back, which vmap would leave out."""
-    return any(part._backward_hooks for part in (*module.modules(), *module.parameters()))
+    parts: list[nn.Module | Tensor] = [*module.modules(), *module.parameters()]
+    return any(part._backward_hooks for part in parts)
 
 
 def uncompiled(module: nn.Module) -> AbstractContextManager[None]:
@@ -45,7 +46,7 @@ def uncompiled(module: nn.Module) -> AbstractContextManager[None]:
     for layer in module.modules():
         if "_orig_mod" in layer._modules:
             layer.forward = layer.get_submodule("_orig_mod").__call__
-    return torch.jit.optimized_execution(False)
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def trainable(module: nn.Module, order: Sequence[str] | None = None) -> dict[str, nn.Parameter]:
