@@ -210,7 +210,7 @@ def test_any_altered_byte_is_found(sound_run, data):
         ("DELETE FROM messages WHERE round = 2 AND sender = 1", "chain"),
         ("DELETE FROM messages WHERE round >= 3", "sites"),
         ("UPDATE messages SET payload = NULL WHERE round = 2", "sums"),
-        ("UPDATE manifest SET document = replace(document, '\"rounds\":4', '\"rounds\":5')", "chain"),
+        ("UPDATE charter SET document = replace(document, '\"rounds\":4', '\"rounds\":5')", "chain"),
     ],
 )
 def test_an_altered_transcript(copy, statement, check):

@@ -73,7 +73,7 @@ def test_an_outsider_can_verify_and_class_a_whole_run(options, payloads, tmp_pat
         ("DELETE FROM messages WHERE kind = 'upload' AND round = 1 AND sender = 2", refusals.Forgery),
         ("DELETE FROM messages WHERE round = 1", refusals.Malformed),
         ("DELETE FROM messages WHERE kind = 'hello' AND sender = 0", refusals.Malformed),
-        ("UPDATE manifest SET document = replace(document, 'test', 'best')", refusals.Replay),
+        ("UPDATE charter SET document = replace(document, 'test', 'best')", refusals.Replay),
     ],
 )
 def test_an_altered_transcript_is_caught(change, refusal, tmp_path):

@@ -266,7 +266,7 @@ class Ledger:
                 self._without_dp.append(bytes.fromhex(record["run"]))
 
     def _set_policy(self) -> None:
-        cap, delta, unit, _ = astuple(self.policy)
+        cap, delta, unit, *_ = astuple(self.policy)
         if self._limits == (cap, delta, unit):
             return
         if self._limits and (self._paid or self._reserved):
@@ -314,7 +314,7 @@ class Ledger:
 
         Any other run counts with its whole reservation while it has one, and then with what it paid.
         """
-        cap, delta, unit, _ = astuple(self.policy)
+        cap, delta, unit, *_ = astuple(self.policy)
         # While nothing is paid or held, another process may open the file under another policy.
         if self._limits != (cap, delta, unit):
             return "cannot be paid for: the site's policy changed after this ledger was opened"
