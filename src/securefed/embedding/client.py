@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,7 @@ from securefed.embedding.task import Loss, ModuleTask
 from securefed.errors import InputError, RunError
 from securefed.learning.client import TaskClient
 from securefed.learning.network import NetworkLearner
-
-
-@dataclass(frozen=True)
-class Progress:
-    """`loss` is on this client's own data, and is NaN for a round that it sat out. It is never sent."""
-
-    round: int
-    rounds: int
-    loss: float
+from securefed.learning.progress import Progress
 
 
 class Client(TaskClient):
@@ -109,7 +100,7 @@ class Client(TaskClient):
             loss = float(learner.losses[0, self._reported])
             self._reported, self._is_reporting = self._reported + 1, True
             try:
-                self._on_round(Progress(self._reported, learner.settings.rounds, loss))
+                self._on_round(Progress(self._reported, learner.settings.rounds, loss, model=self.model))
             except Exception as error:
                 self.on_round_error = error
                 logging.getLogger("securefed").exception("on_round failed in round %d", self._reported)

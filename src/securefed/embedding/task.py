@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from securefed.dp.layers import check_module
-from securefed.dp.modules import copy_of, follow_weights, frozen_layers, frozen_statistics, trainable
+from securefed.dp.modules import copy_of, frozen_layers, frozen_statistics, trainable
 from securefed.embedding.agreement import ModuleConfiguration
 from securefed.embedding.items import Items
 from securefed.embedding.trial import try_out
@@ -23,7 +23,6 @@ from securefed.learning.strategies import network_learner
 from securefed.learning.task import Task
 
 Loss = Callable[[Any, Tensor], Tensor]
-SETTLING_STEPS = 50  # of spectral normalisation's power iteration, for a model that will take no more
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,14 +69,13 @@ class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
         return hashlib.sha256(self.objective.examples.ids.tobytes()).digest()
 
     def result(self) -> nn.Module:
-        learner, model = self.learner, copy_of(self.objective.module)
+        learner = self.learner
         assert isinstance(learner, NetworkLearner)
-        learner.load(learner.weights if learner.describe() else learner.kept, into=model)
-        follow_weights(model, SETTLING_STEPS)
+        model = learner.module_at(learner.checkpoint())
         given = _tensors(self.module)
         for name, tensor in _tensors(model).items():
             tensor.data = tensor.data.to(given.get(name, tensor).dtype)
-        return model.eval()
+        return model
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

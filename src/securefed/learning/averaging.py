@@ -9,9 +9,9 @@ from torch import Tensor
 from securefed.dp.modules import evaluating
 from securefed.errors import RunError
 from securefed.learning.budget import Budget
-from securefed.learning.examples import Batch, Draw, Indices
+from securefed.learning.examples import Draw, Indices
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
-from securefed.learning.optimiser import AdamW
+from securefed.learning.optimiser import optimiser_of
 from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
 
@@ -20,26 +20,25 @@ LOSS = Segment(1, 2.0**70, 2.0**-40)
 
 
 class LocalEpochs(NetworkLearner):
+    """Each round, a client takes steps on batches of its own assets, and sends how far that moved it."""
+
     def __init__(self, objective: Objective, settings: TrainingSettings) -> None:
         super().__init__(objective, settings)
-        self._optimiser = AdamW(self.weights, settings.weight_decay, settings.momentum)
+        self._optimiser = optimiser_of(settings, self.weights)
         shuffled = self.generator().permutation(len(objective.examples))
-        self._validating, self._training = np.split(shuffled, [int(settings.validation * len(shuffled))])
-
-    def _loss_sum(self, batch: Batch) -> Tensor:
-        inputs, targets = self.on_device(batch)
-        return self.objective.losses(self.objective.module(inputs), targets).sum()
+        self.validating, self._training = np.split(shuffled, [int(settings.validation * len(shuffled))])
 
     def _step(self, weights: Tensor, assets: Indices, draw: Draw) -> float:
         self.load(weights)
         gradient, total = torch.zeros_like(weights), 0.0
         for batch in self.objective.examples.batches(assets, draw):
-            loss = self._loss_sum(batch)
-            gradient += torch.cat(
-                [part.ravel() for part in torch.autograd.grad(loss, self.parameters, materialize_grads=True)]
-            )
+            loss = self._loss_sum(self.objective.module, batch)
+            gradient += self.gradient_of(loss)
             total += loss.item()
-        self._optimiser.step(weights, gradient / len(assets), self.rate)
+        gradient /= len(assets)
+        if (penalty := self.penalty_gradient(weights)) is not None:
+            gradient += penalty
+        self._optimiser.step(weights, gradient, self.rate)
         return total
 
     def _train(self) -> Vector:
@@ -56,10 +55,6 @@ class LocalEpochs(NetworkLearner):
         self.losses[0, self.round] = loss / len(self._training)
         self.weights[self.personal] = weights[self.personal]
         return (weights - self.weights)[self.shared].double().cpu().numpy()
-
-    def _move(self, move: Vector) -> None:
-        self.weights[self.shared] += torch.from_numpy(move).to(self.weights)
-        self.finish_round()
 
     def state(self) -> dict[str, Tensor]:
         return super().state() | self._optimiser.state("optimiser")
@@ -89,7 +84,7 @@ class WeightedAveraging(LocalEpochs):
     def contribute(self) -> Vector:
         if not self._assets:
             return np.array([len(self._training)], dtype=np.float64)
-        validation = [len(self._validating), self._validation_loss()] if self.settings.validation else []
+        validation = [len(self.validating), self._judge()] if self.settings.validation else []
         if self.round == self.settings.rounds:
             return np.array(validation)
         move = self._train()
@@ -107,16 +102,13 @@ class WeightedAveraging(LocalEpochs):
         if self.round == self.settings.rounds:
             self._done.fill_(True)
             return
-        self._move(total[: self.shared_size] / max(total[self.shared_size], 1 / float(self._assets)))
+        self.apply_move(total[: self.shared_size] / max(total[self.shared_size], 1 / float(self._assets)))
         self._judged.copy_(self.weights)
 
-    def _validation_loss(self) -> float:
+    def _judge(self) -> float:
         self.load(self.weights)
-        batches = self.objective.examples.batches(
-            self._validating, lambda ids, count: np.full((len(ids), count), 0.5)
-        )
-        with torch.no_grad(), evaluating(self.objective.module), self.seeded(self.round):
-            return float(sum(self._loss_sum(batch).item() for batch in batches))
+        with evaluating(self.objective.module):
+            return self._validation_sum(self.objective.module)
 
     def _keep_if_best(self, assets: float, loss: float) -> None:
         # With no validation asset anywhere the loss is NaN, no round beats this one, and the last is kept.
@@ -151,4 +143,4 @@ class ClientPrivateAveraging(LocalEpochs):
         return np.clip(move * (self._clip / max(norm, self._clip)), -self._clip, self._clip)
 
     def absorb(self, total: Vector) -> None:
-        self._move(total / self._clients)
+        self.apply_move(total / self._clients)

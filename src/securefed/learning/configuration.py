@@ -1,5 +1,6 @@
 """The configuration of any run, and how flat options such as `epsilon` reach its tables."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -8,6 +9,18 @@ from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.settings import Privacy, Table, TrainingSettings
 from securefed.protocol.aggregation import Aggregation
+
+# A strategy is a name for some settings. The first of them is what makes it that strategy.
+STRATEGY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "fedprox": {"proximal": 0.01, "local_epochs": 2},  # The first step of a round feels no pull.
+    "fedadam": {"server_rate": 0.02},
+}
+# A model's own defaults were chosen for AdamW. To the others, weight decay is a far stronger penalty.
+OPTIMISER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adam": {"weight_decay": 0.0},
+    "sgd": {"weight_decay": 0.0, "momentum": 0.9},
+    "rmsprop": {"weight_decay": 0.0, "momentum": 0.0, "learning_rate": 0.01},
+}
 
 
 class Configuration(Table):
@@ -61,6 +74,14 @@ class Configuration(Table):
                 unset[option] = value
         return self.with_options(**unset)
 
+    def with_strategy(self, strategy: str) -> Self:
+        """A copy with the defaults of the named `strategy` and of the optimiser for its open options."""
+        defaults = STRATEGY_DEFAULTS.get(strategy, {})
+        settled = self.with_defaults(OPTIMISER_DEFAULTS.get(self.training.optimiser, {}) | defaults)
+        if defaults and not getattr(settled.training, name := next(iter(defaults))):
+            raise InputError(f"{strategy} with {name} = 0 is fedavg: leave {name} out, or give more than 0")
+        return settled
+
     def with_trust_settled(self, *, alone: bool = False) -> Self:
         """Clients can share the noise only if nobody sees their shares before they are summed."""
         if self.privacy and (alone or self.aggregation.scheme == "plain"):
@@ -94,15 +115,25 @@ class Configuration(Table):
             raise InputError(
                 'local_steps above 1 needs trust = "local": shares of the noise only add up in a sum'
             )
+        elif privacy.local_steps == 1 and (training.proximal or training.server_rate):
+            reason = (
+                "fedprox (proximal) has no local steps to pull back"
+                if training.proximal
+                else "fedadam (server_rate) has no local updates to combine"
+            )
+            raise InputError(
+                f"{reason}: with epsilon, a round is one step of the optimiser on all clients' summed "
+                'gradient. Use fedavg, or set local_steps above 1, or unit = "client"'
+            )
 
     def _place(self, option: str) -> tuple[str, str]:
         if option == "aggregation":
             return "aggregation", "scheme"
-        for name, table in (
-            ("training", type(self.training)),
-            ("privacy", Privacy),
-            ("aggregation", Aggregation),
-        ):
+        tables = {"training": type(self.training), "privacy": Privacy, "aggregation": Aggregation}
+        for name, table in tables.items():
             if option in table.model_fields:
                 return name, option
-        raise InputError(f"there is no option {option!r}")
+        known = [name for table in tables.values() for name in table.model_fields]
+        close = difflib.get_close_matches(option, known, n=1, cutoff=0.8)
+        hint = f": did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"there is no option {option!r}{hint}")

@@ -16,7 +16,14 @@ Indices = NDArray[np.intp]
 Draw = Callable[[NDArray[np.uint64], int], NDArray[np.floating]]
 
 
+def middle_draws(ids: NDArray[np.uint64], count: int) -> NDArray[np.floating]:
+    """A `Draw` without chance, for scoring."""
+    return np.full((len(ids), count), 0.5)
+
+
 class Batch(NamedTuple):
+    """Some assets' inputs, targets and ids, with the assets along the first axis."""
+
     inputs: Tensor
     targets: Tensor
     ids: NDArray[np.uint64]

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -13,14 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from securefed.dp.generator import OwnGenerator
-from securefed.dp.modules import follow_weights, trainable
-from securefed.errors import InputError
-from securefed.learning.examples import Batch, Examples
+from securefed.dp.modules import copy_of, follow_weights, trainable
+from securefed.errors import InputError, RunError
+from securefed.learning.examples import Batch, Examples, Indices, middle_draws
+from securefed.learning.optimiser import ServerAdam
 from securefed.learning.settings import TrainingSettings
 from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Vector
 
 MAX_MOVE = 64.0  # of one weight in one round
+SETTLING_STEPS = 50  # of spectral normalisation's power iteration, for a model that will take no more
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Objective:
     separable: bool = False  # the module is known to keep no state from one asset to the next
     order: Sequence[str] | None = None  # of the trainable parameters in a sum, if not the module's own
     is_random: bool = False  # the module or the loss draws from torch's generator
+    penalty: Callable[[nn.Module], Tensor] | None = None  # a term of the loss that reads only weights
+    shares_buffers: bool = True  # averages buffers such as running statistics, unless the run is private
+
+
+class Checkpoint(NamedTuple):
+    """A model at one moment: its trainable weights as one vector, and buffers by name."""
+
+    weights: Tensor
+    buffers: dict[str, Tensor]
 
 
 class NetworkLearner(ABC):
@@ -51,8 +63,10 @@ class NetworkLearner(ABC):
         self.personal = is_personal.nonzero()[:, 0]
         self.shared_size = len(self.weights) - len(self.personal)
         self.kept = self.weights.clone()  # the model to end with
+        self.validating: Indices = np.empty(0, np.intp)  # the assets that are held out of training
         self._round = torch.zeros((), dtype=torch.int64)
         self.losses = torch.full((2, settings.rounds), torch.nan, dtype=torch.float64)  # training, validation
+        self._server = ServerAdam(self.shared_size) if settings.server_rate else None
 
     @abstractmethod
     def describe(self) -> Query | None: ...
@@ -70,8 +84,12 @@ class NetworkLearner(ABC):
 
     @property
     def rate(self) -> float:
+        """The learning rate of this round's gradient steps."""
+        return self._scheduled(self.settings.learning_rate)
+
+    def _scheduled(self, rate: float) -> float:
         cosine = (1 + math.cos(math.pi * self.round / self.settings.rounds)) / 2
-        return self.settings.learning_rate * (cosine if self.settings.schedule == "cosine" else 1)
+        return rate * (cosine if self.settings.schedule == "cosine" else 1)
 
     def generator(self, *purpose: int) -> np.random.Generator:
         """Repeatable randomness, for choices that no privacy guarantee rests on."""
@@ -96,7 +114,33 @@ class NetworkLearner(ABC):
     def on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return batch.inputs.to(self.weights.device), batch.targets.to(self.weights.device)
 
+    def penalty_gradient(self, weights: Tensor) -> Tensor | None:
+        """The gradient of the loss's terms that read no data, if it has any. `weights` must be loaded."""
+        settings, penalty = self.settings, self.objective.penalty
+        if not (settings.l1_penalty or settings.l2_penalty or settings.proximal or penalty):
+            return None
+        gradient = settings.l1_penalty * weights.sign() + 2 * settings.l2_penalty * weights
+        gradient[self.shared] += settings.proximal * (weights - self.weights)[self.shared]
+        if penalty:
+            gradient += self.gradient_of(penalty(self.objective.module))
+            if not gradient.isfinite().all():
+                raise RunError(f"the penalty's gradient is not finite in round {self.round + 1}")
+        return gradient
+
+    def gradient_of(self, loss: Tensor) -> Tensor:
+        """The gradient of a `loss` of the objective's module, as one vector."""
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([part.ravel() for part in parts])
+
+    def apply_move(self, move: Vector) -> None:
+        """End a round of local steps, in which the clients moved the shared weights by `move` on average."""
+        if self._server:
+            move = self._server.step(move, self._scheduled(self.settings.server_rate))
+        self.weights[self.shared] += torch.from_numpy(move).to(self.weights)
+        self.finish_round()
+
     def finish_round(self) -> None:
+        """Count a round whose model is in `weights`, and take it into the average of the last ones."""
         self._round += 1
         if not self.settings.validation:
             averaged = max(1, round(self.settings.average * self.settings.rounds))
@@ -105,6 +149,8 @@ class NetworkLearner(ABC):
     def state(self) -> dict[str, Tensor]:
         """Every tensor that changes. Restoring writes into them, so none is ever replaced."""
         own = {"weights": self.weights, "kept": self.kept, "round": self._round, "losses": self.losses}
+        if self._server:
+            own |= self._server.state()
         return own | {f"buffer.{name}": buffer for name, buffer in self.objective.module.named_buffers()}
 
     def save(self) -> bytes:
@@ -118,11 +164,38 @@ class NetworkLearner(ABC):
     def progress(self) -> float:
         return self.round / self.settings.rounds
 
+    def checkpoint(self) -> Checkpoint:
+        """A copy of the model that the last sum gave. After the last of all sums, it is the one to keep."""
+        buffers = {name: value.detach().clone() for name, value in self.objective.module.named_buffers()}
+        return Checkpoint((self.weights if self.describe() else self.kept).clone(), buffers)
+
+    def module_at(self, checkpoint: Checkpoint) -> nn.Module:
+        """A copy of the module with the `checkpoint`'s values, ready to predict."""
+        module = copy_of(self.objective.module)
+        self.load(checkpoint.weights, into=module)
+        for name, buffer in module.named_buffers():
+            buffer.data = checkpoint.buffers.get(name, buffer).clone()
+        follow_weights(module, SETTLING_STEPS)
+        return module.eval()
+
+    def validation_loss(self, module: nn.Module) -> float:
+        """The mean loss of a copy of the `module` on this client's held-out assets, or NaN without any."""
+        if not len(self.validating):
+            return math.nan
+        return self._validation_sum(module) / len(self.validating)
+
+    def _validation_sum(self, module: nn.Module) -> float:
+        batches = self.objective.examples.batches(self.validating, middle_draws)
+        with torch.no_grad(), self.seeded(self.round):
+            return float(sum(self._loss_sum(module, batch).item() for batch in batches))
+
+    def _loss_sum(self, module: nn.Module, batch: Batch) -> Tensor:
+        inputs, targets = self.on_device(batch)
+        return self.objective.losses(module(inputs), targets).sum()
+
     def export(self) -> Tensors:
-        self.load(self.kept)
-        return {
-            name: value.cpu().numpy().copy() for name, value in self.objective.module.state_dict().items()
-        }
+        state = self.module_at(self.checkpoint()).state_dict()
+        return {name: value.cpu().numpy().copy() for name, value in state.items()}
 
     def curves(self) -> dict[str, list[float]]:
         curves = zip(("training", "validation"), self.losses, strict=True)

@@ -10,12 +10,14 @@ from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
-from securefed.learning.optimiser import AdamW
+from securefed.learning.optimiser import Optimiser, optimiser_of
 from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
 
 
 class AssetPrivate(NetworkLearner):
+    """Steps on sums of clipped gradients. `budget` sets their size, and `noise` is the learner's own."""
+
     _query: Query
 
     def __init__(
@@ -23,6 +25,9 @@ class AssetPrivate(NetworkLearner):
     ) -> None:
         super().__init__(objective, settings)
         self._privacy, self._assets = budget.privacy, budget.units
+        # How many assets a step takes on average, by public values: the real number must not show.
+        self._in_sum = budget.units * budget.privacy.sampling_rate / budget.cohorts
+        self._at_client = self._in_sum / budget.senders
         self._charge, self._noise = budget.round_charge(settings.rounds), noise
         self._gradients = ClippedGradients(
             objective.module, objective.losses, separable=objective.separable, order=objective.order
@@ -63,9 +68,18 @@ class AssetPrivate(NetworkLearner):
     def _noised(self, clipped_sum: Tensor) -> Vector:
         return self._noise.add(clipped_sum.numpy(), self._privacy.clip, self._charge.noise_multiplier)
 
-    def _mean(self, noisy_sum: Vector) -> Tensor:
-        """The divisor is public: the real number of assets must not show."""
-        scale = self._assets * self._privacy.sampling_rate * self._privacy.clip
+    def _penalty_sum(self, weights: Tensor) -> Tensor:
+        """The penalties' gradient for a client's assets. It reads no data, so it needs no noise."""
+        gradient = self.penalty_gradient(weights)
+        if gradient is None:
+            return torch.zeros(len(weights), dtype=torch.float64)
+        return self._at_client * gradient.double().cpu()
+
+    def _mean(self, noisy_sum: Vector, assets: float) -> Tensor:
+        """The gradient to step on, from the sum over about this many `assets`."""
+        scale = assets
+        if self.settings.optimiser == "adamw":  # It is blind to scale, and its saved state is in this one.
+            scale = self._assets * self._privacy.sampling_rate * self._privacy.clip
         return torch.from_numpy(noisy_sum / scale).to(self.weights)
 
 
@@ -76,26 +90,29 @@ class SharedSteps(AssetPrivate):
         self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
     ) -> None:
         super().__init__(objective, settings, budget, noise)
-        self._shared_optimiser = AdamW(self.weights[self.shared], settings.weight_decay, settings.momentum)
-        self._personal_optimiser = AdamW(
-            self.weights[self.personal], settings.weight_decay, settings.momentum
-        )
+        self._shared_optimiser = optimiser_of(settings, self.weights[self.shared])
+        self._personal_optimiser = optimiser_of(settings, self.weights[self.personal])
         self._query = budget.query("gradient", self.shared_size, self._charge, budget.privacy.clip)
 
     def contribute(self) -> Vector:
         total = self._clipped_sum(self.weights, self.round)
+        penalty = self._penalty_sum(self.weights)
         if len(self.personal):
             # Later gradients are taken at this head, so it needs the full noise although it is never sent.
-            self._step(self._personal_optimiser, self.personal, self._noised(total[self.personal]))
-        return total[self.shared].numpy()
+            noisy_sum = self._noised(total[self.personal]) + penalty[self.personal].numpy()
+            self._step(self._personal_optimiser, self.personal, self._mean(noisy_sum, self._at_client))
+        # The penalty travels in the sum, so replicas agree even if clients' penalties differ. It gets the
+        # part of the sum's range that the assets cannot fill.
+        room = 0.99 * self._assets * self._privacy.clip
+        return total[self.shared].add_(penalty[self.shared].clamp_(-room, room)).numpy()
 
     def absorb(self, total: Vector) -> None:
-        self._step(self._shared_optimiser, self.shared, total)
+        self._step(self._shared_optimiser, self.shared, self._mean(total, self._in_sum))
         self.finish_round()
 
-    def _step(self, optimiser: AdamW, entries: Tensor | slice, noisy_sum: Vector) -> None:
+    def _step(self, optimiser: Optimiser, entries: Tensor | slice, gradient: Tensor) -> None:
         weights = self.weights[entries].clone()
-        optimiser.step(weights, self._mean(noisy_sum), self.rate)
+        optimiser.step(weights, gradient, self.rate)
         self.weights[entries] = weights
 
     def state(self) -> dict[str, Tensor]:
@@ -111,20 +128,20 @@ class LocalSteps(AssetPrivate):
         self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
     ) -> None:
         super().__init__(objective, settings, budget, noise)
-        self._optimiser = AdamW(self.weights, settings.weight_decay, settings.momentum)
+        self._optimiser = optimiser_of(settings, self.weights)
         self._query = Query("update", (Segment(self.shared_size + 1, MAX_MOVE),), self._charge)
 
     def contribute(self) -> Vector:
         weights = self.weights.clone()
         for step in range(self._charge.steps):
             clipped_sum = self._clipped_sum(weights, self.round * self._charge.steps + step)
-            self._optimiser.step(weights, self._mean(self._noised(clipped_sum)), self.rate)
+            noisy_sum = self._noised(clipped_sum) + self._penalty_sum(weights).numpy()
+            self._optimiser.step(weights, self._mean(noisy_sum, self._at_client), self.rate)
         self.weights[self.personal] = weights[self.personal]
         return np.append((weights - self.weights)[self.shared].double().cpu().numpy(), 1.0)
 
     def absorb(self, total: Vector) -> None:
-        self.weights[self.shared] += torch.from_numpy(total[:-1] / max(total[-1], 1)).to(self.weights)
-        self.finish_round()
+        self.apply_move(total[:-1] / max(total[-1], 1))
 
     def state(self) -> dict[str, Tensor]:
         return super().state() | self._optimiser.state("optimiser")

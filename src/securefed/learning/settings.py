@@ -14,10 +14,13 @@ MAX_FILE_BYTES = 2**20
 
 
 class Table(Signable):
+    """A table of settings that users write, so that a fault in it is an `InputError`."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     @classmethod
     def parse(cls, tables: Mapping[str, Any]) -> Self:
+        """The settings in `tables`, which are nested as in TOML or JSON."""
         try:
             return cls.model_validate(tables)
         except ValidationError as error:
@@ -27,6 +30,7 @@ class Table(Signable):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """The settings in the TOML file at `path`."""
         try:
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise InputError(f"a plan or site file holds at most {MAX_FILE_BYTES:,} bytes")
@@ -48,11 +52,24 @@ class TrainingSettings(Table):
     local_epochs: int = option(1, "Passes over a client's assets in a round, without epsilon.", ge=1, le=1000)
     batch_size: int = option(16, "Assets in a local step.", ge=1)
     learning_rate: float = option(0.01, "The step size, or the shrinkage of trees.", gt=0, le=1)
-    weight_decay: float = option(0.0, "Shrinks the weights by this times the step size.", ge=0, le=1)
+    weight_decay: float = option(0.0, "The optimiser's weight decay, as in torch.optim.", ge=0, le=1)
     momentum: float = option(0.9, "The decay rate of the gradient's running mean.", ge=0, lt=1)
     schedule: Literal["constant", "cosine"] = option("constant", "How the step size changes over the rounds.")
     average: float = option(0.0, "The last share of the rounds, whose models are averaged.", ge=0, le=1)
     validation: float = option(0.0, "The share of the assets whose loss picks the best round.", ge=0, lt=1)
+    optimiser: Literal["adamw", "adam", "sgd", "rmsprop"] = option("adamw", "What takes the gradient steps.")
+    l1_penalty: float = option(
+        0.0, "Adds this times the sum of the weights' sizes to the loss.", ge=0, le=1e6
+    )
+    l2_penalty: float = option(
+        0.0, "Adds this times the sum of the weights' squares to the loss.", ge=0, le=1e6
+    )
+    proximal: float = option(
+        0.0, "FedProx's mu: how hard local steps are pulled to the shared model.", ge=0, le=1e6
+    )
+    server_rate: float = option(
+        0.0, "FedAdam's step size on the mean update; 0 is plain averaging.", ge=0, le=1
+    )
 
 
 class TreeSettings(TrainingSettings):
@@ -95,4 +112,5 @@ class Privacy(Table):
 
     @property
     def guaranteed(self) -> bool:
+        """Whether the noise is real and secret, so that epsilon holds."""
         return not self.zero_noise and self.noise_seed is None

@@ -12,6 +12,8 @@ Tensors = dict[str, NDArray[Any]]
 
 
 class Trainer(Learner, Protocol):
+    """A learner that ends with something to keep, and can say how far it has come."""
+
     def progress(self) -> float:
         """From 0 to 1."""
 
@@ -30,6 +32,11 @@ class Staged:
         self._current = first
         self._first_state = b""
         self._move_on()
+
+    @property
+    def current(self) -> Trainer:
+        """The learner whose turn it is."""
+        return self._current
 
     def _move_on(self) -> None:
         if self._current is self._first and self._first.describe() is None:
