@@ -23,8 +23,10 @@ def _options_of(table: type[Signable]) -> dict[str, tuple[type, str]]:
     """The type and the help of each setting in a table of the plan."""
     options = {}
     for name, field in table.model_fields.items():
+        if field.description is None:  # only a plan has it
+            continue
         kinds: tuple[Any, ...] = get_args(field.annotation) or (field.annotation,)
-        kind, text = kinds[0], field.description or ""
+        kind, text = kinds[0], field.description
         if isinstance(kind, str):
             kind, text = str, f"{text} One of {', '.join(kinds)}."
         # The defaults of training depend on the model.

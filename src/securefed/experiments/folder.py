@@ -15,6 +15,7 @@ from securefed.rul.checks.profile import Profile
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import model_of
+from securefed.rul.models.factory import ModelOption
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 
@@ -71,8 +72,14 @@ def write_result(result: Result, folder: Path) -> None:
     write_json(folder / RESULT, summary)
 
 
-def load(run_folder: Path | str, client: str | None = None) -> Predictor:
-    """A client's trained model. The name may be left out when the folder holds only one model."""
+def load(run_folder: Path | str, client: str | None = None, *, model: ModelOption | None = None) -> Predictor:
+    """A client's trained model.
+
+    Args:
+        run_folder: the folder of a finished run.
+        client: whose model it is. It may be left out when all clients have the same.
+        model: for a run of an own model, its factory or `package.module:factory`.
+    """
     folder = Path(run_folder)
     if not (folder / RESULT).is_file():
         raise InputError(f"{folder} is not a finished run: it has no {RESULT}")
@@ -100,7 +107,7 @@ def load(run_folder: Path | str, client: str | None = None) -> Predictor:
     learnt, is_checked = read(paths[served[0]])
     files = (paths[name].with_name(PROFILE) for name in served)
     profiles = tuple(Profile.from_tensors(read(path)[0]) for path in files if path.is_file())
-    predictor = Predictor(plan, model_of(plan), served[0], learnt, profiles)
+    predictor = Predictor(plan, model_of(plan, model), served[0], learnt, profiles)
     if not is_checked and not _works(predictor):
         raise InputError(f"{paths[served[0]]} is damaged, or is not a model of {folder / PLAN}")
     return predictor

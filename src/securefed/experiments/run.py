@@ -19,8 +19,9 @@ from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Query
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Asset, Federation
-from securefed.rul.models import Model, model_of
-from securefed.rul.plan import Plan
+from securefed.rul.models import Model, model_of, pinned
+from securefed.rul.models.factory import Factory, ModelOption, factory_of
+from securefed.rul.plan import Plan, is_own
 from securefed.rul.predictor import Predictor
 from securefed.rul.resolve import resolve, warnings_of
 from securefed.rul.splits import censor_at, hold_out, pooled, split_clients
@@ -104,15 +105,18 @@ class Experiment:
 def prepare(
     federation: Federation,
     *,
+    model: ModelOption | None = None,
     clients: int | None = None,
     split: str | None = None,
     holdout: float | None = None,
     censor: float | None = None,
     **options: Any,
 ) -> Experiment:
+    """Resolve the plan under the options of `run`, cut the fleets as they ask, and find the model."""
     if federation.plan.start:
         raise InputError("only a deployed run can start from an earlier model: remove start to simulate")
-    plan = federation.plan.with_options(**options).with_defaults({"assets": federation.assets})
+    plan, factory = _with_model(federation.plan, model)
+    plan = plan.with_options(**options).with_defaults({"assets": federation.assets})
     # Simulated parties sign with fresh identities, so a deployment's keys must not stay in the run's plan.
     members = tuple(member.model_copy(update={"key": None}) for member in plan.clients)
     plan = plan.model_copy(update={"clients": members, "coordinator": None})
@@ -126,15 +130,30 @@ def prepare(
     if censor is not None:
         federation = censor_at(federation, censor)
     plan = resolve(federation.plan)
+    if factory and not plan.training.architecture:
+        plan = pinned(plan, factory)
+    found = model_of(plan, factory, training=True)
     copies = 1 if plan.training.strategy == "central" else len(plan.clients)
-    if (weights := copies * model_of(plan).weights(plan)) > MAX_SIMULATED_WEIGHTS:
+    if (weights := copies * found.weights(plan)) > MAX_SIMULATED_WEIGHTS:
         raise InputError(
             f"the models of {copies:,} clients have {weights:,} weights together, "
             f"and the limit for one process is {MAX_SIMULATED_WEIGHTS:,}: lower hidden, or use fewer clients"
         )
-    experiment = Experiment(replace(federation, plan=plan), model_of(plan), held_out)
+    experiment = Experiment(replace(federation, plan=plan), found, held_out)
     experiment.tasks()  # each checks its fleet
     return experiment
+
+
+def _with_model(plan: Plan, model: ModelOption | None) -> tuple[Plan, Factory | None]:
+    """The plan with the model that an option names, and that model's factory if it is a user's own."""
+    if model is None:
+        return plan, None
+    if isinstance(model, str) and not is_own(model):
+        unpinned = plan.training.model_copy(update={"architecture": None})
+        return plan.model_copy(update={"training": unpinned}).with_options(model=model), None
+    factory = factory_of(model)
+    # A plan that pins a module keeps its name for it, wherever this machine has the copy.
+    return plan if plan.training.architecture else plan.with_options(model=factory.name), factory
 
 
 def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool = False) -> Result:

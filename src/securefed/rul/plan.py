@@ -13,6 +13,7 @@ from securefed.learning.settings import Table, TrainingSettings, TreeSettings
 from securefed.protocol.manifest import MAX_CLIENTS, Manifest
 from securefed.protocol.signed import option
 
+OWN = "an own model"
 _OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"}
 # Beside those that all models have
 SETTINGS_OF_MODEL = {
@@ -24,6 +25,7 @@ SETTINGS_OF_MODEL = {
     "forest": {"feature_share", "rows"},
     "cox": {"rows"},
     "km": set(),
+    OWN: {*_OPTIMISER, "rows", "window"},
 }
 
 
@@ -78,7 +80,10 @@ class Training(TreeSettings):
         *("model", "strategy", "target", "label_cap", "features", "rows", "hidden"),
     )
 
-    model: str = option("trend", "trend, lstm, convgru, mlp, gbdt, or a baseline: km, cox, forest.")
+    model: str = option(
+        "trend",
+        "trend, lstm, convgru, mlp, gbdt; a baseline: km, cox, forest; or your own: package.module:factory.",
+    )
     strategy: Literal["fedavg", "fedper", "local", "central"] = option(
         "fedavg",
         "One shared model, personal last layers, or a baseline: each client alone, or all data pooled.",
@@ -86,8 +91,10 @@ class Training(TreeSettings):
     target: Literal["rul", "fraction"] = option("rul", "The remaining life, or its share of the whole life.")
     label_cap: float | None = option(None, "The largest RUL to learn and predict, if not the horizon.", gt=0)
     features: str = option("trend", "trend, own, fleet or thesis.")
-    rows: int = option(48, "Rows drawn from each asset, by models that take one at a time.", ge=1, le=4096)
+    rows: int = option(48, "Rows or windows drawn from each asset in a step.", ge=1, le=4096)
     hidden: int = option(32, "The width of a network.", ge=1, le=4096)
+    window: int | None = option(None, "An own model sees windows of this many rows.", ge=1, le=4096)
+    architecture: str | None = Field(default=None, pattern=r"^[0-9a-f]{12}( -?[0-9]+\.[0-9]+){6}$")
 
     @property
     def is_network(self) -> bool:
@@ -98,8 +105,14 @@ class Training(TreeSettings):
         return self.strategy in ("fedavg", "fedper")
 
 
+def is_own(model: str) -> bool:
+    """Whether this names a user's own model, as `package.module:factory` does."""
+    return ":" in model
+
+
 def foreign_settings(model: str) -> set[str]:
     """The settings that belong to other models, and would have no effect on this one."""
+    model = OWN if is_own(model) else model
     return (
         set().union(*SETTINGS_OF_MODEL.values()) - SETTINGS_OF_MODEL[model]
         if model in SETTINGS_OF_MODEL

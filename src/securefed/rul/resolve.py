@@ -3,10 +3,9 @@
 from securefed.errors import InputError
 from securefed.rul.adequacy import too_small
 from securefed.rul.features.pipelines import pipeline_of
-from securefed.rul.models import model_of
-from securefed.rul.plan import Plan
+from securefed.rul.models import MAX_WEIGHTS, defaults_of, model_of
+from securefed.rul.plan import Plan, is_own
 
-MAX_WEIGHTS = 2**25
 MAX_HORIZON = 1e30  # as for any time in a table
 MAX_CAP_RATIO = 1e6
 
@@ -24,14 +23,17 @@ def resolve(plan: Plan) -> Plan:
     # Choosing the best round and averaging the last ones exclude each other, so the user's choice wins.
     if training.validation or training.average:
         plan = plan.with_defaults({"validation": 0.0, "average": 0.0})
-    plan = plan.with_defaults(model_of(plan).defaults(plan))
+    plan = plan.with_defaults(defaults_of(plan))
     plan.check_settings()
     pipeline_of(plan)
-    if (weights := model_of(plan).weights(plan)) > MAX_WEIGHTS:
-        raise InputError(
-            f"{training.model} with hidden = {plan.training.hidden} has {weights:,} weights, "
-            f"and the limit is {MAX_WEIGHTS:,}: lower hidden"
-        )
+    if not is_own(training.model):
+        if training.architecture:
+            raise InputError(f"architecture pins an own model, and {training.model} is built in: remove it")
+        if (weights := model_of(plan).weights(plan)) > MAX_WEIGHTS:
+            raise InputError(
+                f"{training.model} with hidden = {plan.training.hidden} has {weights:,} weights, "
+                f"and the limit is {MAX_WEIGHTS:,}: lower hidden"
+            )
     return Plan.parse(plan.model_dump())
 
 

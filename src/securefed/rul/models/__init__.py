@@ -8,12 +8,14 @@ from securefed.learning.budget import Budget
 from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.features.pipelines import Features
 from securefed.rul.fleet import Asset
-from securefed.rul.plan import Plan
+from securefed.rul.models.factory import ModelOption, factory_of
+from securefed.rul.plan import Plan, is_own
 from securefed.rul.targets import Column
 
 if TYPE_CHECKING:
     from securefed.rul.task import FleetTask
 
+MAX_WEIGHTS = 2**25
 MODULES = {
     "trend": "trend",
     "lstm": "lstm",
@@ -25,6 +27,8 @@ MODULES = {
 
 
 class Model(Protocol):
+    """A way to learn the remaining life, and to predict it."""
+
     def defaults(self, plan: Plan) -> dict[str, Any]:
         """Options for what the plan leaves open, from public values alone. Refuses what it cannot run."""
 
@@ -41,9 +45,53 @@ class Model(Protocol):
         """The plan's target, estimated at every row of each asset from that row and earlier ones."""
 
 
-def model_of(plan: Plan) -> Model:
+def model_of(plan: Plan, factory: ModelOption | None = None, *, training: bool = False) -> Model:
+    """The model of a resolved plan.
+
+    Args:
+        factory: the local option that gives the plan's own model, which must fit the plan's pin.
+        training: the module must also have the pinned starting weights, and suit the plan's settings.
+    """
     name = plan.training.model
+    if not is_own(name):
+        if factory not in (None, name):
+            raise InputError(f"the plan has the built-in model {name}: leave out the option model")
+        return _built_in(name)
+    if factory is None:
+        raise InputError(
+            f"the plan names the own model {name!r}, and a plan never causes an import: "
+            "give your copy of it as --model package.module:factory, or as model= in Python"
+        )
+    from securefed.rul.models.own import OwnNetwork
+
+    model = OwnNetwork.of(factory_of(factory))
+    model.check_pin(plan, training=training)
+    if training:
+        model.check_module(plan)
+    return model
+
+
+def pinned(plan: Plan, factory: ModelOption) -> Plan:
+    """A resolved plan with the architecture of the module that `factory` builds."""
+    from securefed.rul.models.own import OwnNetwork
+
+    return plan.with_options(architecture=OwnNetwork.of(factory_of(factory)).architecture(plan).text)
+
+
+def defaults_of(plan: Plan) -> dict[str, Any]:
+    """The options that the plan's model sets where the plan leaves them open. It needs no factory."""
+    if not is_own(plan.training.model):
+        return _built_in(plan.training.model).defaults(plan)
+    from securefed.rul.models.own import defaults
+
+    return defaults(plan)
+
+
+def _built_in(name: str) -> Model:
     if name not in MODULES:
-        raise InputError(f"there is no model named {name!r}: choose from {', '.join(MODULES)}")
+        raise InputError(
+            f"there is no model named {name!r}: choose from {', '.join(MODULES)}, "
+            "or give your own as package.module:factory"
+        )
     model: Model = getattr(import_module(f"{__name__}.{MODULES[name]}"), name.upper())
     return model

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from securefed.dp.generator import OwnGenerator
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.examples import Rows, Sequences
+from securefed.learning.examples import Examples, Rows, Sequences
 from securefed.learning.network import Objective
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors, Trainer
@@ -40,8 +40,14 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Network:
-    """`build` takes the number of features. Its module maps [assets, rows, features] to [assets, rows],
-    is causal, and has a `head`, which FedPer keeps personal.
+    """A model that is a torch module.
+
+    Args:
+        build: gives the module from the plan and the number of features. It maps a batch of `inputs` to
+            [assets, rows], is causal, and has a `head`, which FedPer keeps personal.
+        defaults: gives options for what a plan leaves open.
+        rowwise: the module takes each row alone, so training draws only some rows of an asset.
+        losses: gives one loss an asset, from the outputs and the targets.
     """
 
     build: Callable[[Plan, int], nn.Module]
@@ -58,22 +64,28 @@ class Network:
             self._started(task)
 
     def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
-        plan, training = task.configuration, task.configuration.training
-        names = [asset.name for asset in task.assets]
-        inputs = [torch.from_numpy(rows) for rows in features]
-        targets = [_target_ranges(plan, asset) for asset in task.assets]
-        examples = (
-            Rows(names, inputs, targets, training.rows) if self.rowwise else Sequences(names, inputs, targets)
+        return network_learner(
+            self._objective(task, features), task.configuration.training, budget, task.noise
         )
-        personal = ("head",) if training.strategy == "fedper" else ()
-        objective = Objective(
-            task.client, self._started(task), self.losses, examples, personal, separable=True
-        )
-        return network_learner(objective, training, budget, task.noise)
+
+    def inputs(self, plan: Plan, features: Features) -> Tensor:
+        """What the module takes for one asset: [rows, features], or [rows, window, features]."""
+        return torch.from_numpy(features)
+
+    def personal(self, plan: Plan) -> tuple[str, ...]:
+        """The layers that each client keeps to itself."""
+        return ("head",) if plan.training.strategy == "fedper" else ()
+
+    def personal_tensors(self, plan: Plan) -> set[str]:
+        """The names of those layers' tensors, and of any that are tied to them."""
+        tensors = self._module(plan).state_dict(keep_vars=True)
+        layers = tuple(f"{layer}." for layer in self.personal(plan))
+        personal = {id(tensor) for name, tensor in tensors.items() if name.startswith(layers)}
+        return {name for name, tensor in tensors.items() if id(tensor) in personal}
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
         pipeline, module = pipeline_of(plan), self.trained(plan, learnt)
-        features = (torch.from_numpy(pipeline.compute(plan, learnt, asset)) for asset in assets)
+        features = (self.inputs(plan, pipeline.compute(plan, learnt, asset)) for asset in assets)
         with torch.no_grad():
             return [module(rows[None])[0].double().numpy() for rows in features]
 
@@ -87,25 +99,42 @@ class Network:
         """How many weights the plan's module has."""
         # The meta device takes no memory, but takes seconds to load, and a narrow module needs little.
         with torch.device("meta") if plan.training.hidden > 512 else OwnGenerator(0):
-            return sum(weight.numel() for weight in self.build(plan, _width(plan)).parameters())
+            return sum(weight.numel() for weight in self.build(plan, width_of(plan)).parameters())
 
     def _module(self, plan: Plan) -> nn.Module:
         with OwnGenerator(plan.training.seed):
-            return self.build(plan, _width(plan))
+            return self.build(plan, width_of(plan))
+
+    def _examples(
+        self, plan: Plan, names: list[str], inputs: list[Tensor], targets: list[Tensor]
+    ) -> Examples:
+        if self.rowwise:
+            return Rows(names, inputs, targets, plan.training.rows)
+        return Sequences(names, inputs, targets)
+
+    def _objective(self, task: FleetTask, features: list[Features]) -> Objective:
+        plan, names = task.configuration, [asset.name for asset in task.assets]
+        inputs = [torch.from_numpy(rows) for rows in features]
+        examples = self._examples(plan, names, inputs, [_target_ranges(plan, asset) for asset in task.assets])
+        return Objective(
+            task.client, self._started(task), self.losses, examples, self.personal(plan), separable=True
+        )
 
     def _started(self, task: FleetTask) -> nn.Module:
         """The module on the task's device, with the weights that it starts from."""
         module, start = self._module(task.configuration), task.start
+        # After FedPer the personal layers are not in the file, and are learnt anew.
+        anew = self.personal_tensors(task.configuration.with_options(strategy="fedper")) if start else set()
         for name, tensor in module.state_dict().items():
-            # Under FedPer the head is not in the file, and is learnt anew.
-            if start and not (name.startswith("head.") and name not in start):
+            if start and (name in start or name not in anew):
                 if name not in start or start[name].shape != tensor.shape:
                     raise InputError(f"the model to start from does not fit the plan's: see its layer {name}")
                 tensor.copy_(torch.from_numpy(start[name]))
         return module.to(task.device)
 
 
-def _width(plan: Plan) -> int:
+def width_of(plan: Plan) -> int:
+    """How many features a row has."""
     return max(1, len(pipeline_of(plan).names(plan.data.features)))
 
 
