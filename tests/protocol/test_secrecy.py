@@ -90,10 +90,8 @@ def test_a_late_upload_stays_hidden_from_whoever_has_its_mask_key():
         simulation.exchange()
     upload, session = replies["c0", "upload", 0], simulation.clients["c0"]._session
     context = session.pad_context(statement(upload, simulation.manifest).subject)
-    offers = {
-        peer: statement(replies[f"c{peer}", "keys", 0], simulation.manifest).subject for peer in (1, 2, 3)
-    }
-    secrets = session.agree(ExchangeKey(session.memory.mask_key, 0), offers)
+    offers = [statement(replies[f"c{peer}", "keys", 0], simulation.manifest) for peer in (1, 2, 3)]
+    secrets = session.agree(ExchangeKey(session.memory.mask_key, 0), offers, session.memory.run)
     tally = Tally(Shape(LENGTH))
     tally.add(payload(upload))
     masking.apply(tally, [mask._replace(subtract=True) for mask in masking.pairwise(0, secrets, context)])

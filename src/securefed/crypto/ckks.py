@@ -6,6 +6,7 @@ coefficients beyond the vector's end are not sent.
 """
 
 import math
+import os
 from collections.abc import Iterator
 from itertools import islice
 
@@ -30,7 +31,8 @@ class DecryptionError(Exception):
 
 def check(clients: int) -> None:
     """Refuse a federation whose summed errors might come near the margin."""
-    seal.require_memory_files()
+    if not hasattr(os, "memfd_create"):
+        raise InputError("ckks needs Linux, where keys can reach SEAL without touching a disk; use mask")
     if 8 * seal.ERROR_DEVIATION * math.sqrt(clients) >= MARGIN:
         raise InputError(f"ckks cannot add {clients} clients exactly; use mask")
 

@@ -25,10 +25,8 @@ def apply(tally: Tally, masks: Iterable[Mask], *, wide_only: bool = False) -> No
     """Expand each seed with AES-CTR, one block of the vector at a time so that it stays in the cache."""
     streams = [(KeyStream(mask.seed), np.subtract if mask.subtract else np.add) for mask in masks]
     buffer = np.empty(BLOCK_BYTES // WORD.itemsize, WORD)
-    parts: list[NDArray[np.integer]] = (
-        [tally.wide.ravel()] if wide_only else [tally.narrow, tally.wide.ravel()]
-    )
-    for words in parts:
+    wide: NDArray[np.integer] = tally.wide.ravel()
+    for words in [wide] if wide_only else [tally.narrow, wide]:
         for start in range(0, len(words), len(buffer)):
             block = words[start : start + len(buffer)]
             pad = buffer[: len(block)]

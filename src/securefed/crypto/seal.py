@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.errors import InputError
-
 DEGREE = 4096
 MODULUS = 2**48 - 2**14 + 1  # prime; SEAL allows up to 109 bits at this degree for 128-bit security
 ERROR_DEVIATION = 3.25  # of SEAL's centred binomial errors, rounded up
@@ -119,11 +117,6 @@ def context() -> Any:
     parameters.set_poly_modulus_degree(DEGREE)
     parameters.set_coeff_modulus([sealapi.Modulus(MODULUS)])
     return sealapi.SEALContext(parameters, False, sealapi.SEC_LEVEL_TYPE.TC128)
-
-
-def require_memory_files() -> None:
-    if not hasattr(os, "memfd_create"):
-        raise InputError("ckks needs Linux, where keys can reach SEAL without touching a disk; use mask")
 
 
 @contextmanager

@@ -78,9 +78,8 @@ def open_run(folder: Path, plan: Plan, site: str | None, say: Say) -> Iterator[J
         if not is_free:
             raise InputError(f"{folder} is in use by another process")
         resuming = (folder / STATUS).exists()
-        for partial in folder.glob(
-            "**/.partial-*" if resuming else ".partial-*"
-        ):  # of writes that were killed
+        # Writes that were killed leave these behind.
+        for partial in folder.glob("**/.partial-*" if resuming else ".partial-*"):
             partial.unlink()
         if not resuming:
             claim(folder)

@@ -16,7 +16,8 @@ def status(path: Path) -> Iterator[str]:
         yield from _run(path)
     elif (path / SITE_FILE).is_file() or path.name == SITE_FILE:
         site, home = Site.locate(path)
-        yield from _site(site, home)
+        yield f"Site {site.name!r}, fingerprint {load_key(within(home, site.key)).public.fingerprint}"
+        yield from describe_ledger(site, home)
         yield from _runs(home)
     elif (path / KEY_FILE).is_file():
         yield f"Coordinator, fingerprint {load_key(path / KEY_FILE).public.fingerprint}"
@@ -40,11 +41,6 @@ def _run(folder: Path) -> Iterator[str]:
 def _runs(home: Path) -> Iterator[str]:
     for path in sorted(home.glob(f"runs/*/{STATUS}"), key=lambda path: path.stat().st_mtime):
         yield from _run(path.parent)
-
-
-def _site(site: Site, home: Path) -> Iterator[str]:
-    yield f"Site {site.name!r}, fingerprint {load_key(within(home, site.key)).public.fingerprint}"
-    yield from describe_ledger(site, home)
 
 
 def _plan(path: Path) -> Iterator[str]:

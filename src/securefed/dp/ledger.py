@@ -159,8 +159,7 @@ class Ledger:
             if not isinstance(id, str) or (id not in self._reserved and id not in self._released):
                 held = ", ".join(self._reserved) or "none"
                 raise InputError(f"the ledger has no reservation with the id {id!r}; it has {held}")
-            if id in self._reserved:
-                self._file.add("release", id=id)
+        self.free(id)
 
     def close(self) -> None:
         """Always safe, since no file stays open between calls."""

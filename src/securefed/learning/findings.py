@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import safetensors.numpy
 
-from securefed.learning.trainer import Tensors
+from securefed.learning.trainer import Tensors, Trainer
 from securefed.protocol.learner import Query, Vector
 
 
-class Findings:
+class Findings(Trainer):
     def __init__(self, found: Tensors) -> None:
         self._found = found
 
@@ -25,7 +25,7 @@ class Findings:
         return safetensors.numpy.save(self._found)
 
     def restore(self, state: bytes) -> None:
-        self._found = safetensors.numpy.load(state)
+        self._found = {name: array.copy() for name, array in safetensors.numpy.load(state).items()}
 
     def progress(self) -> float:
         return float(bool(self._found))

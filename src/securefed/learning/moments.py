@@ -1,24 +1,23 @@
 """Fleet statistics: each column's mean and deviation in each group of rows, from two secure sums."""
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
-from securefed.learning.trainer import Tensors
+from securefed.learning.findings import Findings
 from securefed.protocol.learner import Query, Segment, Vector
 
 MAX_ROWS = 2.0**32
 
 
-class Moments:
+class Moments(Findings):
     """Sums the values, then their squares about the shared mean, which no large offset can cancel.
 
     It is for runs without differential privacy. NaN is a missing value.
     """
 
     def __init__(self, values: NDArray[np.float64], group: NDArray[np.int64], groups: int) -> None:
+        super().__init__({})
         self._values, self._group, self._groups = values, group, groups
-        self._found: Tensors = {}
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -52,17 +51,5 @@ class Moments:
         means = sums / np.maximum(counts, 1)
         self._found |= {"deviation": np.sqrt(np.maximum(means, 0))} if self._has_means else {"mean": means}
 
-    def save(self) -> bytes:
-        return safetensors.numpy.save(self._found)
-
-    def restore(self, state: bytes) -> None:
-        self._found = safetensors.numpy.load(state)
-
     def progress(self) -> float:
         return (self._has_means + ("deviation" in self._found)) / 2
-
-    def export(self) -> Tensors:
-        return self._found
-
-    def curves(self) -> dict[str, list[float]]:
-        return {}

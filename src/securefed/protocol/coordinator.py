@@ -28,7 +28,7 @@ from securefed.protocol.messages import (
 )
 from securefed.protocol.refusals import ClientStopped, Fork, Malformed, PlanMismatch, Refusal, Replay
 from securefed.protocol.release import Declaration, payload_bytes
-from securefed.protocol.requests import CoordinatorState, RequestWriter
+from securefed.protocol.requests import CoordinatorState, write_requests
 from securefed.protocol.store import COORDINATOR, COORDINATOR_FILE, Store
 
 PAYLOAD_BUDGET = 2**25  # bytes of payloads that the transcript keeps before it turns to a sample
@@ -100,8 +100,7 @@ class ProtocolCoordinator:
         """What to send to each missing client. Sending a request again is always safe."""
         with self._lock:
             self._check_sound()
-            writer = RequestWriter(self.manifest, self._progress, self._store)
-            return {self.manifest.names[index]: writer.request(index) for index in self._waiting()}
+            return write_requests(self.manifest, self._progress, self._store, self._waiting())
 
     def receive(self, reply: bytes) -> None:
         """Take a reply. A repeated or late one is harmless, and a refused one changes nothing."""
@@ -293,8 +292,7 @@ class ProtocolCoordinator:
         tally = Tally(Shape(*progress.shape))
         tally.add(self._store["masked sum"])
         if self.manifest.rules.scheme == "mask":
-            raws = messages.pieces(self._store["keys"], STATEMENT_BYTES)
-            offers = [messages.read_statement(raw, self.manifest) for raw in raws]
+            offers = messages.read_statements(self._store["keys"], self.manifest)
             context = messages.pad_context(
                 progress.run, progress.round, progress.head, progress.layout, progress.key_set
             )

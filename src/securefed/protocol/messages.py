@@ -164,6 +164,10 @@ def read_statement(raw: bytes, manifest: Manifest) -> Statement:
     return Statement(_KINDS[kind], round, manifest.indices[key], run, head, subject, body, raw)
 
 
+def read_statements(content: bytes, manifest: Manifest) -> list[Statement]:
+    return [read_statement(raw, manifest) for raw in pieces(content, STATEMENT_BYTES)]
+
+
 def check_signature(statement: Statement, manifest: Manifest) -> None:
     try:
         signed, signature = statement.raw[: _SIGNED.size], statement.raw[_SIGNED.size :]

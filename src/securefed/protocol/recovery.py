@@ -50,8 +50,7 @@ def take_keys(session: Session, offers: Sequence[Statement], sealed: bytes, layo
     peers = [offer for offer in offers if offer.sender != session.index]
     boxes = messages.pieces(sealed, BOX_BYTES, len(peers))
     shares = {peer.sender: session.unseal(peer, box) for peer, box in zip(peers, boxes, strict=True)}
-    key = ExchangeKey(memory.mask_key, session.index)
-    secrets = session.agree(key, {peer.sender: peer.subject for peer in peers})
+    secrets = session.agree(ExchangeKey(memory.mask_key, session.index), peers, memory.run)
     memory.held_shares |= shares
     memory.key_set = messages.key_set_digest(offers)
     context = session.pad_context(layout)

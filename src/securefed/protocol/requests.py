@@ -1,6 +1,7 @@
 """Where a run stands, and the requests that follow from that alone."""
 
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from securefed.protocol import messages
 from securefed.protocol.manifest import Manifest
@@ -29,50 +30,48 @@ class CoordinatorState:
     sampling_from: int = 2**31
 
 
-class RequestWriter:
-    def __init__(self, manifest: Manifest, progress: CoordinatorState, store: Store) -> None:
-        self._manifest, self._progress, self._store = manifest, progress, store
-        self._written: dict[tuple[int, bytes], bytes] = {}
-
-    def request(self, index: int) -> bytes:
-        """Clients that need the same bytes share one copy of them."""
-        progress, rules = self._progress, self._manifest.rules
+def write_requests(
+    manifest: Manifest, progress: CoordinatorState, store: Store, indices: list[int]
+) -> dict[str, bytes]:
+    """Clients that need the same bytes share one copy of them."""
+    write, requests = cache(partial(_write, manifest, progress, store)), {}
+    for index in indices:
         position = progress.positions[index]
-        if rules.dropouts:
+        if manifest.rules.dropouts:
             has_boxes = progress.stage == "upload"
         else:
-            has_boxes = rules.scheme == "ckks" and position == SETUP != progress.round
-        key = position, self._store[f"boxes {index}"] if has_boxes else b""
-        if key not in self._written:
-            self._written[key] = self._write(*key)
-        return self._written[key]
+            has_boxes = manifest.rules.scheme == "ckks" and position == SETUP != progress.round
+        requests[manifest.names[index]] = write(position, store[f"boxes {index}"] if has_boxes else b"")
+    return requests
 
-    def _write(self, position: int, sealed: bytes) -> bytes:
-        progress, store, rules = self._progress, self._store, self._manifest.rules
-        fields: Fields = {"ask": progress.stage, "run": progress.run, "round": progress.round}
-        if progress.stage == "hello":
-            return messages.header(fields) + self._manifest.document
-        if position == SETUP and (rules.scheme != "ckks" or progress.stage == "setup"):
-            fields["hellos"], position = store["hello"], 0
-        if sealed:
-            fields["sealed"] = sealed
 
-        totals: list[bytes] = []
-        room = messages.CATCH_UP_BYTES
-        for round in range(position, progress.round):
-            total = store[f"total {round}"]
-            room -= len(total) if totals else 0
-            if room < 0 or len(totals) == MAX_TOTALS:
-                fields |= {"ask": "sync", "round": round}
-                break
-            totals.append(total)
-        if totals:
-            fields["totals"] = [len(total) for total in totals]
+def _write(
+    manifest: Manifest, progress: CoordinatorState, store: Store, position: int, sealed: bytes
+) -> bytes:
+    fields: Fields = {"ask": progress.stage, "run": progress.run, "round": progress.round}
+    if progress.stage == "hello":
+        return messages.header(fields) + manifest.document
+    if position == SETUP and (manifest.rules.scheme != "ckks" or progress.stage == "setup"):
+        fields["hellos"], position = store["hello"], 0
+    if sealed:
+        fields["sealed"] = sealed
 
-        if fields["ask"] in ("confirm", "reveal"):
-            fields["survivors"] = progress.asked
-        if rules.dropouts and fields["ask"] in ("upload", "reveal"):
-            fields["statements"] = store["keys" if fields["ask"] == "upload" else "confirm"]
-        if fields["ask"] == "finish":
-            fields["statements"] = store["close"]
-        return b"".join([messages.header(fields), *totals])
+    totals: list[bytes] = []
+    room = messages.CATCH_UP_BYTES
+    for round in range(position, progress.round):
+        total = store[f"total {round}"]
+        room -= len(total) if totals else 0
+        if room < 0 or len(totals) == MAX_TOTALS:
+            fields |= {"ask": "sync", "round": round}
+            break
+        totals.append(total)
+    if totals:
+        fields["totals"] = [len(total) for total in totals]
+
+    if fields["ask"] in ("confirm", "reveal"):
+        fields["survivors"] = progress.asked
+    if manifest.rules.dropouts and fields["ask"] in ("upload", "reveal"):
+        fields["statements"] = store["keys" if fields["ask"] == "upload" else "confirm"]
+    if fields["ask"] == "finish":
+        fields["statements"] = store["close"]
+    return b"".join([messages.header(fields), *totals])

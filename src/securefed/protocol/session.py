@@ -1,6 +1,6 @@
 """What a client knows of a run, and the checks that it puts its peers' statements through."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +11,7 @@ from securefed.crypto import keys
 from securefed.crypto.keys import ExchangeKey
 from securefed.protocol import messages
 from securefed.protocol.manifest import Manifest
-from securefed.protocol.messages import NOTHING, SETUP, STATEMENT_BYTES, Kind, Statement
+from securefed.protocol.messages import NOTHING, SETUP, Kind, Statement
 from securefed.protocol.refusals import Forgery, Fork, Malformed, Replay, TooFewClients
 
 
@@ -60,8 +60,8 @@ class Session:
     @cached_property
     def pair_secrets(self) -> dict[int, bytes]:
         """The secret shared with each peer for the whole run. None of them is ever revealed."""
-        hellos = self._read(self.hellos)
-        return self.agree(self.exchange_key, {hello.sender: hello.subject for hello in hellos})
+        hellos = messages.read_statements(self.hellos, self.manifest)
+        return self.agree(self.exchange_key, hellos, self.memory.run)
 
     def join(self, hellos: bytes) -> None:
         manifest, memory = self.manifest, self.memory
@@ -69,19 +69,13 @@ class Session:
         if (signed[self.index].head, signed[self.index].subject) != (memory.nonce, self.exchange_key.public):
             raise Replay("the coordinator shows this client's hello from another run")
         run = messages.run_id(manifest, signed)
-        self.pair_secrets = self.agree(
-            self.exchange_key, {hello.sender: hello.subject for hello in signed}, run
-        )
+        self.pair_secrets = self.agree(self.exchange_key, signed, run)
         self.hellos, memory.run, memory.head = hellos, run, run
 
-    def agree(
-        self, key: ExchangeKey, public: Mapping[int, bytes], run: bytes | None = None
-    ) -> dict[int, bytes]:
+    def agree(self, key: ExchangeKey, offers: list[Statement], run: bytes) -> dict[int, bytes]:
         try:
-            run = run or self.memory.run
-            return {
-                peer: key.agree(peer, theirs, run) for peer, theirs in public.items() if peer != self.index
-            }
+            peers = (offer for offer in offers if offer.sender != self.index)
+            return {peer.sender: key.agree(peer.sender, peer.subject, run) for peer in peers}
         except ValueError:
             raise Malformed("a client has signed a key that cannot be used") from None
 
@@ -139,16 +133,10 @@ class Session:
     def _box(self, sender: int, subject: bytes) -> bytes:
         return keys.digest("box", self.memory.run, self.memory.round, self.memory.head, sender, subject)
 
-    def _read(self, statements: bytes) -> list[Statement]:
-        return [
-            messages.read_statement(raw, self.manifest)
-            for raw in messages.pieces(statements, STATEMENT_BYTES)
-        ]
-
     def _verify(
         self, statements: bytes, kind: Kind, run: bytes, members: Collection[int], least: int
     ) -> list[Statement]:
-        signed, last = self._read(statements), -1
+        signed, last = messages.read_statements(statements, self.manifest), -1
         for statement in signed:
             name = self.manifest.names[statement.sender]
             if statement.sender <= last or statement.sender not in members:

@@ -139,12 +139,8 @@ class Simulation:
                 f"round {coordinator.round} is paused in the {coordinator.stage} stage: "
                 f"it cannot go on without {', '.join(map(repr, coordinator.missing))}"
             )
-        return self.summary()
-
-    def summary(self) -> Summary:
-        coordinator, clients = self.coordinator, self.clients
-        charges = {name: tuple(client.charges) for name, client in clients.items()}
-        forced = sum(client.forced for client in clients.values())
+        charges = {name: tuple(client.charges) for name, client in self.clients.items()}
+        forced = sum(client.forced for client in self.clients.values())
         return Summary(coordinator.round, self._exchanges, self._uploaded, self._downloaded, charges, forced)
 
     def __enter__(self) -> Self:
@@ -170,7 +166,8 @@ def run_alone(learner: Learner, *, noise: Noise | None = None, on_round: OnRound
         release = plan_release(query, 1, 1)
         tally, count = release.quantise(learner.contribute(), noise)
         learner.absorb(release.layout.decode(tally))
-        charges += [query.charge] if query.charge else []
+        if query.charge:
+            charges.append(query.charge)
         if on_round:
             on_round(rounds, query)
         rounds, forced = rounds + 1, forced + count

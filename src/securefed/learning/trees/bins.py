@@ -1,11 +1,10 @@
 """Bin edges at the quantiles of all clients' rows, as `edges`: [features, bins - 1]."""
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from securefed.learning.clipping import ClippedSums
-from securefed.learning.findings import OneSum
+from securefed.learning.findings import Findings, OneSum
 from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Segment, Vector
 
@@ -17,12 +16,15 @@ PUBLIC_EDGES = np.array([-6, -3, -2, -1.5, -1, -0.5, -0.2, -0.01, 0.01, 0.2, 0.5
 
 def _floats(keys: NDArray[np.int64]) -> NDArray[np.float32]:
     """The floats, numbered in their order from 0 to 2^32."""
-    return np.copysign(np.abs(keys - 2**31).astype(np.uint32).view(np.float32), keys - 2**31).astype(
-        np.float32
-    )
+    offsets = keys - 2**31
+    return np.copysign(np.abs(offsets).astype(np.uint32).view(np.float32), offsets).astype(np.float32)
 
 
-class Quantiles:
+def _stride(sum_index: int) -> int:
+    return 2 ** (32 - BITS_A_SUM * (sum_index + 1))
+
+
+class Quantiles(Findings):
     """Finds each quantile's leading bits, four a sum, by counting the rows below each way to go on.
 
     That needs no range, and the edges depend on the pooled rows alone. It stops at three digits, so that
@@ -32,43 +34,33 @@ class Quantiles:
     def __init__(self, features: NDArray[np.float32], bins: int) -> None:
         self._sorted = np.sort(np.ascontiguousarray(features.T))
         self._levels = np.arange(1, bins) / bins
-        self._low = np.zeros((features.shape[1], bins - 1), np.int64)  # each edge lies a little above this
-        self._done = 0
+        # Each edge lies a little above `low`, and `done` counts the sums.
+        super().__init__({"low": np.zeros((features.shape[1], bins - 1), np.int64), "done": np.array([0])})
 
     @property
-    def _stride(self) -> int:
-        return 2 ** (32 - BITS_A_SUM * (self._done + 1))
+    def _done(self) -> int:
+        return int(self._found["done"][0])
 
     def describe(self) -> Query | None:
-        length = self._low.size * (2**BITS_A_SUM - 1) + 1
+        length = self._found["low"].size * (2**BITS_A_SUM - 1) + 1
         return Query("bins", (Segment(length, MAX_ROWS, 1.0),)) if self._done < SUMS else None
 
     def contribute(self) -> Vector:
-        probes = _floats(self._low[..., None] + self._stride * np.arange(1, 2**BITS_A_SUM))
+        probes = _floats(self._found["low"][..., None] + _stride(self._done) * np.arange(1, 2**BITS_A_SUM))
         below = [column.searchsorted(own, "right") for column, own in zip(self._sorted, probes, strict=True)]
         return np.append(below, self._sorted.shape[1]).astype(np.float64)
 
     def absorb(self, total: Vector) -> None:
-        too_low = total[:-1].reshape(*self._low.shape, -1) < total[-1] * self._levels[:, None]
-        self._low += self._stride * too_low.sum(axis=-1)
-        self._done += 1
-
-    def save(self) -> bytes:
-        return safetensors.numpy.save({"low": self._low, "done": np.array([self._done])})
-
-    def restore(self, state: bytes) -> None:
-        saved = safetensors.numpy.load(state)
-        self._low, self._done = saved["low"].copy(), int(saved["done"][0])
+        too_low = total[:-1].reshape(*self._found["low"].shape, -1) < total[-1] * self._levels[:, None]
+        self._found["low"] += _stride(self._done) * too_low.sum(axis=-1)
+        self._found["done"] += 1
 
     def progress(self) -> float:
         return self._done / SUMS
 
     def export(self) -> Tensors:
         # Sorting matters only if the sums came from different clients.
-        return {"edges": np.sort(_floats(self._low + 2 ** (32 - BITS_A_SUM * SUMS)))}
-
-    def curves(self) -> dict[str, list[float]]:
-        return {}
+        return {"edges": np.sort(_floats(self._found["low"] + _stride(SUMS - 1)))}
 
 
 def private_quantiles(features: NDArray[np.float32], bins: int, sums: ClippedSums) -> OneSum:

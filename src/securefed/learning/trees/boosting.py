@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
+from securefed.learning.findings import Findings
 from securefed.learning.settings import TreeSettings
 from securefed.learning.trainer import Tensors
 from securefed.learning.trees.ensemble import Ensemble
@@ -29,7 +29,7 @@ class LabelledRows(NamedTuple):
     lengths: NDArray[np.intp]  # of each asset
 
 
-class Boosting(ABC):
+class Boosting(Findings, ABC):
     """Trees are complete, with node i above 2i + 1 and 2i + 2. A node that does not split sends all rows to
     the first of them, so that neither the size nor the number of the sums depends on the data.
     """
@@ -39,10 +39,10 @@ class Boosting(ABC):
     def __init__(self, rows: LabelledRows, edges: NDArray[np.float32], settings: TreeSettings) -> None:
         self.rows, self.settings, self._edges = rows, settings, edges
         self.width = max(1, round(settings.feature_share * len(edges)))  # the features that one tree may use
-        self._codes = np.array([own.searchsorted(x) for own, x in zip(edges, rows.features.T, strict=True)])
-        self._codes = self._codes.astype(np.uint8)
+        codes = [own.searchsorted(x) for own, x in zip(edges, rows.features.T, strict=True)]
+        self._codes = np.array(codes, np.uint8)
         inner = (settings.rounds, 2**settings.depth - 1)
-        self.state: Tensors = {
+        self._found = {
             "sums": np.zeros(1, np.int64),
             "feature": np.zeros(inner, np.int64),
             "bin": np.full(inner, settings.bins - 1, np.uint8),  # the last one to go to the first child
@@ -72,10 +72,10 @@ class Boosting(ABC):
 
     def absorb(self, total: Vector) -> None:
         self._split(self._histograms(total))
-        self.state["sums"] += 1
+        self._found["sums"] += 1
         self._descend()
         if not self.level:
-            self.state["loss"][self.tree - 1] = np.square(self.residuals).sum() / max(len(self.nodes), 1)
+            self._found["loss"][self.tree - 1] = np.square(self.residuals).sum() / max(len(self.nodes), 1)
             self._choose_features()
 
     def cells(self, rows: NDArray[np.intp], nodes: NDArray[np.intp]) -> NDArray[np.intp]:
@@ -99,26 +99,24 @@ class Boosting(ABC):
         gain = gains[nodes, best]
         column, cut = np.divmod(np.where(gain > 0, best, self.settings.bins - 1), self.settings.bins)
         places = self.tree, nodes + len(nodes) - 1
-        self.state["feature"][places], self.state["bin"][places] = self._features[column], cut
-        self.state["gain"][places] = gain
+        self._found["feature"][places], self._found["bin"][places] = self._features[column], cut
+        self._found["gain"][places] = gain
         if self.level == self.settings.depth - 1:
-            sums, weights = (
-                sides[:, 0, nodes, column, cut].T.ravel(),
-                weights[:, nodes, column, cut].T.ravel(),
-            )
+            sums = sides[:, 0, nodes, column, cut].T.ravel()
+            weights = weights[:, nodes, column, cut].T.ravel()
             # The first tree also takes the whole step from START to the mean.
             shift = 0.0 if self.tree else sums.cumsum()[-1] / weights.cumsum()[-1]
-            self.state["leaves"][self.tree] = shift + self.settings.learning_rate * (sums / weights - shift)
+            self._found["leaves"][self.tree] = shift + self.settings.learning_rate * (sums / weights - shift)
 
     def _descend(self) -> None:
         """Move each row down through this level's splits, and from a leaf to the root of the next tree."""
         places = self.nodes + (2**self.level - 1)
-        feature, cut = self.state["feature"][self.tree], self.state["bin"][self.tree]
+        feature, cut = self._found["feature"][self.tree], self._found["bin"][self.tree]
         codes = self._codes.take((feature * len(places)).take(places) + self.numbers)
         self.nodes = 2 * self.nodes + (codes > cut.take(places))
         self.level += 1
         if self.level == self.settings.depth:
-            self._predictions += self.state["leaves"][self.tree].take(self.nodes)
+            self._predictions += self._found["leaves"][self.tree].take(self.nodes)
             self.tree += 1
             self._start_tree()
 
@@ -140,22 +138,19 @@ class Boosting(ABC):
         self.tree, self.numbers = 0, np.arange(len(self.rows.features))
         self._predictions = np.full(len(self.numbers), START)
         self._start_tree()
-        for _ in range(self.state["sums"][0]):
+        for _ in range(self._found["sums"][0]):
             self._descend()
         self._choose_features()
 
-    def save(self) -> bytes:
-        return safetensors.numpy.save(self.state)
-
     def restore(self, state: bytes) -> None:
-        self.state = {name: array.copy() for name, array in safetensors.numpy.load(state).items()}
+        super().restore(state)
         self._replay()
 
     def progress(self) -> float:
         return self.tree / self.settings.rounds
 
     def export(self) -> Tensors:
-        feature, cut, gain, leaves = (self.state[name] for name in ("feature", "bin", "gain", "leaves"))
+        feature, cut, gain, leaves = (self._found[name] for name in ("feature", "bin", "gain", "leaves"))
         trees, inner = feature.shape
         roots = (2 * inner + 1) * np.arange(trees)
         first = roots[:, None] + 2 * np.arange(inner) + 1
@@ -170,4 +165,4 @@ class Boosting(ABC):
         return Ensemble(roots, feature, threshold, children.reshape(-1, 2), value.ravel(), gain).tensors()
 
     def curves(self) -> dict[str, list[float]]:
-        return {"training": self.state["loss"].tolist()}
+        return {"training": self._found["loss"].tolist()}

@@ -67,9 +67,9 @@ class ExactBoosting(Boosting):
     def _histograms(self, total: Vector) -> Vector:
         histograms = total.reshape(2, -1, self.width, self.settings.bins)
         if self._halved:
-            pairs = np.stack([histograms, self.state["parents"] - histograms], axis=2)
+            pairs = np.stack([histograms, self._found["parents"] - histograms], axis=2)
             histograms = pairs.reshape(2, -1, self.width, self.settings.bins)
-        self.state["parents"] = histograms
+        self._found["parents"] = histograms
         return histograms
 
 
@@ -80,15 +80,12 @@ class PrivateBoosting(Boosting):
     """
 
     def __init__(
-        self,
-        rows: LabelledRows,
-        edges: NDArray[np.float32],
-        settings: TreeSettings,
-        sums: ClippedSums,
-        noise: float,
+        self, rows: LabelledRows, edges: NDArray[np.float32], settings: TreeSettings, sums: ClippedSums
     ) -> None:
         super().__init__(rows, edges, settings)
-        self._sums, self._noise = sums, noise
+        self._sums = sums
+        # The deviation in one entry of a total. Its floor keeps a run without noise from dividing by 0.
+        self._noise = sums.clip * max(sums.charge.noise_multiplier, 0.01) * sums.budget.noise_factor
 
     @property
     def _restraint(self) -> tuple[float, float]:
@@ -142,11 +139,9 @@ def tree_learner(
             lambda found: ExactBoosting(rows, found["edges"], settings, subtract=subtract),
         )
     bins = ClippedSums(budget, budget.share_charge(BINS_SHARE), BINS_CLIP, rows.lengths)
-    charge, clip = budget.share_charge(1 - BINS_SHARE, settings.rounds * settings.depth), budget.privacy.clip
-    levels = ClippedSums(budget, charge, clip, rows.lengths)
-    # The deviation in one entry of a total. Its floor keeps an experiment without noise from dividing by 0.
-    noise = clip * max(charge.noise_multiplier, 0.01) * budget.noise_factor
+    charge = budget.share_charge(1 - BINS_SHARE, settings.rounds * settings.depth)
+    levels = ClippedSums(budget, charge, budget.privacy.clip, rows.lengths)
     return Staged(
         private_quantiles(rows.features, settings.bins, bins),
-        lambda found: PrivateBoosting(rows, found["edges"], settings, levels, noise),
+        lambda found: PrivateBoosting(rows, found["edges"], settings, levels),
     )

@@ -41,7 +41,7 @@ def read_records(
     nasa = turbofan.COLUMNS if data.features and wanted <= set(map(key, turbofan.COLUMNS)) else ()
     folder = isinstance(source, Path) and source.is_dir()
     listed = bool(data.features) if listed is None else listed
-    return Records.read(tables(source, wanted, nasa, title), data, role, folder=folder, listed=listed)
+    return Records(tables(source, wanted, nasa, title), data, role, folder=folder, listed=listed)
 
 
 def to_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
@@ -97,8 +97,6 @@ def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
 
 
 def _check_plan(data: Data, role: Role) -> None:
-    if role not in ("train", "test", "predict"):
-        raise InputError(f"role should be train, test or predict (got {role!r})")
     if role == "train" and bool(data.ends_in_failure) == bool(data.failed):
         raise InputError(
             "data: give either ends_in_failure = true, if every training asset ran until it failed, "

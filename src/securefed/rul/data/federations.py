@@ -33,8 +33,7 @@ def load_federation(
     if isinstance(source, str) and source in BUILT_IN:
         load, accepted = BUILT_IN[source]
         _refuse_others(given, accepted, source)
-        federation: Federation = load(**given)
-        return federation
+        return load(**given)
     if not isinstance(source, Plan) and not Path(source).is_file():
         raise InputError(f"{source} is neither a plan file nor one of {', '.join(BUILT_IN)}")
     _refuse_others(given, ("frames",), "a plan")

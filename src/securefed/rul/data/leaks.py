@@ -13,9 +13,8 @@ CERTAIN = 0.99999  # a correlation that no sensor reaches
 
 def leaking_features(assets: Sequence[Asset]) -> dict[int, str]:
     """The index of each feature that is a label in other units, and what label it is."""
-    failed = list({asset.age[-1]: asset for asset in assets if asset.failed and len(asset) > 4}.values())[
-        :ASSETS
-    ]
+    by_life = {asset.age[-1]: asset for asset in assets if asset.failed and len(asset) > 4}
+    failed = list(by_life.values())[:ASSETS]
     if len(failed) < 3:
         return {}
     found: dict[int, str] = {}

@@ -22,9 +22,8 @@ PAPER_DEVICES = 34
 MAX_DEVICES = 40_000
 
 
-def load(devices: int | None = None) -> Federation:
+def load(devices: int = PAPER_DEVICES) -> Federation:
     """`devices` in all, shared out as in the paper. A larger fleet contains every smaller one's devices."""
-    devices = PAPER_DEVICES if devices is None else devices
     if not PAPER_DEVICES <= devices <= MAX_DEVICES:
         raise InputError(f"devices: mosfet-sim has {PAPER_DEVICES} to {MAX_DEVICES:,} (got {devices})")
     shares = np.cumsum([0, *(count for _, *counts in ROUNDS.values() for count in counts)])

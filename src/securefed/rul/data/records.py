@@ -1,7 +1,6 @@
 """The plan's columns from all the tables of one source, as arrays in the order of asset and time."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,18 +20,35 @@ MAX_ASSETS = 1_000_000
 MAX_REGIME_LABELS = 100
 
 
-@dataclass
 class Records:
     """Each array of `columns` has an entry for every row, and NaN for a gap. A regime's gap is 0 or NaN."""
 
-    data: Data
-    role: Role
-    names: list[str] = field(default_factory=list)  # of the assets
-    starts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))  # with the end
-    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
-    notes: dict[str, None] = field(default_factory=dict)  # each once, in order
-    _tables: list[Sheet] = field(default_factory=list)
-    _order: NDArray[np.int64] | None = None
+    def __init__(
+        self, tables: Iterable[Sheet], data: Data, role: Role, *, folder: bool, listed: bool
+    ) -> None:
+        """`listed` is false where the plan left the features to the files, which must then agree on them."""
+        self.data, self.role = data, role
+        self.columns: dict[str, NDArray[Any]] = {}
+        self.notes: dict[str, None] = {}  # each once, in order
+        self._tables: list[Sheet] = []
+        self._order: NDArray[np.int64] | None = None
+        assets: dict[str, int] = {}
+        parts: dict[str, list[NDArray[Any]]] = {}
+        codes = []
+        for table in tables:
+            self._check_features(table, listed)
+            local, names = self._asset_names(table, folder)
+            codes.append(np.array([assets.setdefault(name, len(assets)) for name in names])[local])
+            if len(assets) > MAX_ASSETS:
+                raise InputError(f"{table.source}: over {MAX_ASSETS:,} assets, which is the limit")
+            for name, values in self._values(table).items():
+                parts.setdefault(name, []).append(values)
+            table.columns.clear()
+            self._tables.append(table)
+        self.names = sorted(assets, key=natural)  # of the assets
+        asset = np.argsort([assets[name] for name in self.names])[np.concatenate(codes)]
+        self.starts: NDArray[np.int64] = np.r_[0, np.cumsum(np.bincount(asset))]  # with the end
+        self._sort(asset, parts)
 
     def where(self, row: int, column: str | None = None) -> str:
         """The file, row and column from which a sorted row came."""
@@ -41,41 +57,15 @@ class Records:
             if row < len(table.rows):
                 break
             row -= len(table.rows)
-        return (
-            table.where(row, column)
-            if column and column in table
-            else f"{table.source}, row {table.rows[row]}"
-        )
+        if column and column in table:
+            return table.where(row, column)
+        return f"{table.source}, row {table.rows[row]}"
 
     def refuse(self, bad: NDArray[np.bool_], column: str, cause: str) -> None:
         if bad.any():
             row = int(bad.argmax())
             asset = self.names[int(np.searchsorted(self.starts, row, "right")) - 1]
             raise InputError(f"{self.where(row, column)}: asset {asset!r} {cause}")
-
-    @classmethod
-    def read(
-        cls, tables: Iterable[Sheet], data: Data, role: Role, *, folder: bool, listed: bool
-    ) -> "Records":
-        """`listed` is false where the plan left the features to the files, which must then agree on them."""
-        records = cls(data, role)
-        assets: dict[str, int] = {}
-        parts: dict[str, list[NDArray[Any]]] = {}
-        codes = []
-        for table in tables:
-            records._check_features(table, listed)
-            local, names = records._asset_names(table, folder)
-            codes.append(np.array([assets.setdefault(name, len(assets)) for name in names])[local])
-            if len(assets) > MAX_ASSETS:
-                raise InputError(f"{table.source}: over {MAX_ASSETS:,} assets, which is the limit")
-            for name, values in records._values(table).items():
-                parts.setdefault(name, []).append(values)
-            table.columns.clear()
-            records._tables.append(table)
-        records.names = sorted(assets, key=natural)
-        rank = np.argsort([assets[name] for name in records.names])
-        records._sort(rank[np.concatenate(codes)], parts)
-        return records
 
     def _check_features(self, table: Sheet, listed: bool) -> None:
         table.place(self.data.time)
@@ -139,9 +129,7 @@ class Records:
             raise table.header_error(
                 f"a test file needs a column {LABEL!r}, with the true remaining life on the rows to score"
             )
-        elif self.role == "test":  # a failed asset's record is its own truth
-            values[LABEL] = np.full(len(table.rows), np.nan)
-        if self.role == "train" and LABEL not in values:
+        elif self.role != "predict":  # a failed asset's record is its own truth
             values[LABEL] = np.broadcast_to(np.nan, len(table.rows))
         if data.failed and (self.role == "train" or (self.role == "test" and LABEL not in table)):
             values[data.failed] = cells.flags(table, data.failed)
@@ -158,7 +146,6 @@ class Records:
             pieces = parts.pop(name)
             values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             self.columns[name] = values if self._order is None else values[self._order]
-        self.starts = np.r_[0, np.cumsum(np.bincount(asset))]
 
         first: dict[str, int] = {}
         for index, name in enumerate(self.names):
