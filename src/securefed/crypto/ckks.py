@@ -26,11 +26,11 @@ _HALF_WORD = np.dtype("<u2")
 
 
 class DecryptionError(Exception):
-    """The sum is not one of honest uploads. Which coefficient showed it must stay unsaid."""
+    """The ciphertext is not a sum of honest uploads. The error never says which coefficient showed it."""
 
 
 def check(clients: int) -> None:
-    """Refuse a federation whose summed errors might come near the margin."""
+    """Refuse a system that cannot run ckks, or so many `clients` that their errors might near the margin."""
     if not hasattr(os, "memfd_create"):
         raise InputError("ckks needs Linux, where keys can reach SEAL without touching a disk; use mask")
     if 8 * seal.ERROR_DEVIATION * math.sqrt(clients) >= MARGIN:
@@ -38,38 +38,51 @@ def check(clients: int) -> None:
 
 
 def coefficients(shape: Shape) -> int:
-    """A wide value's limbs travel as half words, which leaves room for their carries."""
+    """The number of coefficients that a vector of this `shape` takes.
+
+    A wide value's limbs travel as half words, which leaves room for their carries.
+    """
     return shape.narrow + 2 * shape.wide * shape.limbs
 
 
 def new_secret() -> NDArray[np.int8]:
+    """A fresh secret: `DEGREE` coefficients, each -1, 0 or 1."""
     with seal.ring() as ring:
         return ring.new_secret()
 
 
 def key_of(secret: NDArray[np.integer]) -> bytes:
-    """The key for a secret, or for a sum of secrets."""
+    """The key that `encrypt` and `decrypt` take, for a `secret` or for a sum of secrets."""
     with seal.ring() as ring:
         return ring.transformed(secret)
 
 
 def encrypt(tally: Tally, key: bytes, public_seed: bytes) -> bytes:
+    """Encrypt `tally` under the client's own `key`.
+
+    All clients derive the polynomials a from `public_seed`, which must serve for one sum only.
+    """
     values = np.concatenate([tally.narrow.view(np.int32), tally.carried().ravel().view(_HALF_WORD)])
     hidden = np.empty(len(values), np.int64)
-    for index, pad in _pads(len(values), key, public_seed, with_error=True):
-        hidden[index] = (pad + (values[index].astype(np.int64) << SCALE_BITS)) % MODULUS
+    for part, pad in _pads(len(values), key, public_seed, with_error=True):
+        hidden[part] = (pad + (values[part].astype(np.int64) << SCALE_BITS)) % MODULUS
     return _pack(hidden)
 
 
 def decrypt(shape: Shape, payload: Buffer, summed_key: bytes, public_seed: bytes) -> Tally:
+    """Open `payload`, the sum of all clients' uploads, with the key of the sum of their secrets.
+
+    `public_seed` is the one that they encrypted with. A sum whose errors are too large raises
+    `DecryptionError`. That is no proof of integrity, since a ciphertext can be altered on purpose.
+    """
     hidden = _unpack(payload)
     values = np.empty(len(hidden), np.int32)
     sound = True
-    for index, pad in _pads(len(hidden), summed_key, public_seed, with_error=False):
-        noisy = (hidden[index] - pad + MODULUS // 2) % MODULUS - MODULUS // 2
-        values[index] = (noisy + 2 ** (SCALE_BITS - 1)) >> SCALE_BITS
+    for part, pad in _pads(len(hidden), summed_key, public_seed, with_error=False):
+        noisy = (hidden[part] - pad + MODULUS // 2) % MODULUS - MODULUS // 2
+        values[part] = (noisy + 2 ** (SCALE_BITS - 1)) >> SCALE_BITS
         # A value too large for a word shows here as a large error. No early exit tells where it was.
-        sound &= bool(np.abs(noisy - (values[index].astype(np.int64) << SCALE_BITS)).max() <= MARGIN)
+        sound &= bool(np.abs(noisy - (values[part].astype(np.int64) << SCALE_BITS)).max() <= MARGIN)
     if not sound:
         raise DecryptionError
     tally = Tally(shape)
@@ -80,15 +93,17 @@ def decrypt(shape: Shape, payload: Buffer, summed_key: bytes, public_seed: bytes
 
 
 class EncryptedTally:
-    """The coordinator's running sum. It needs no key and no SEAL."""
+    """The coordinator's running sum of encrypted vectors of one `shape`. It needs no key and no SEAL."""
 
     def __init__(self, shape: Shape) -> None:
         self._sum = np.zeros(coefficients(shape), np.int64)
 
     def add(self, payload: Buffer) -> None:
+        """Add one client's upload, as `encrypt` gave it."""
         self._sum += _unpack(payload)
 
     def payload(self) -> Buffer:
+        """The sum so far, in the form that `decrypt` takes."""
         return _pack(self._sum % MODULUS)
 
 

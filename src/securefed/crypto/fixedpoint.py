@@ -25,7 +25,10 @@ class Grid(NamedTuple):
 
 
 def choose_grid(length: int, bound: float, precision: float | None, clients: int) -> Grid:
-    """The finest grid that fits one word, or if that is coarser than `precision`, a wider one."""
+    """The finest grid that fits one word or, if that is coarser than `precision`, a wider one.
+
+    It holds `length` values, each a sum over `clients` of numbers that are at most `bound` in size.
+    """
     for size in (bound or 1.0, 1.0 if precision is None else precision):
         if not 2.0**-MAX_EXPONENT <= size <= 2.0**MAX_EXPONENT:
             raise InputError(
@@ -42,21 +45,24 @@ def choose_grid(length: int, bound: float, precision: float | None, clients: int
 
 @dataclass(frozen=True)
 class Layout:
+    """How a vector maps to integers: one grid for each of its consecutive segments."""
+
     grids: tuple[Grid, ...]
 
     @cached_property
     def shape(self) -> Shape:
+        """How many values take one word, how many take more, and how many words each of the latter takes."""
         narrow = sum(grid.length for grid in self.grids if grid.limbs == 1)
         wide = [grid for grid in self.grids if grid.limbs > 1 and grid.length]
         return Shape(narrow, sum(grid.length for grid in wide), max((grid.limbs for grid in wide), default=0))
 
     def encode(self, vector: NDArray[np.floating], noise: Sequence[NDArray[np.int64]] = ()) -> Tally:
-        """Round values, which must be within their bounds, and add each grid's noise in whole steps."""
+        """Round `vector`, which must be within its bounds, and add each grid's `noise` in whole steps."""
         tally = Tally(self.shape)
-        for number, (grid, source, index) in enumerate(self._places()):
+        for number, (grid, source, part) in enumerate(self._slices()):
             scale = 2.0**-grid.exponent
             if grid.limbs == 1:
-                words: NDArray[np.signedinteger] = tally.narrow[index].view(np.int32)
+                words: NDArray[np.signedinteger] = tally.narrow[part].view(np.int32)
                 # Scaling by a power of two is exact in float32 as well, if that can hold the scale.
                 exact = (
                     vector.dtype if vector.dtype == np.float32 and abs(grid.exponent) < 100 else np.float64
@@ -68,26 +74,27 @@ class Layout:
                 rest = np.rint(np.multiply(vector[source], scale, dtype=np.float64))
                 for limb in tally.wide:
                     above = np.floor(rest / 2**32)
-                    limb[index], rest = rest - above * 2**32, above
-                words = tally.wide[0, index]
+                    limb[part], rest = rest - above * 2**32, above
+                words = tally.wide[0, part]
             if noise:
                 words += noise[number]
         return tally
 
     def decode(self, tally: Tally) -> NDArray[np.float64]:
+        """The real vector that `tally` stands for."""
         vector = np.empty(self.shape.narrow + self.shape.wide)
         limbs = tally.carried()
-        for grid, target, index in self._places():
+        for grid, target, part in self._slices():
             if grid.limbs == 1:
-                steps = tally.narrow[index].view(np.int32)
+                steps = tally.narrow[part].view(np.int32)
             else:
-                steps = limbs[-1, index].view(np.int32).astype(np.float64)
+                steps = limbs[-1, part].view(np.int32).astype(np.float64)
                 for limb in limbs[-2::-1]:
-                    steps = steps * 2**32 + limb[index]
+                    steps = steps * 2**32 + limb[part]
             np.multiply(steps, 2.0**grid.exponent, out=vector[target])
         return vector
 
-    def _places(self) -> Iterator[tuple[Grid, slice, slice]]:
+    def _slices(self) -> Iterator[tuple[Grid, slice, slice]]:
         """Where each grid's values lie in the vector, and among the narrow or the wide values."""
         narrow = wide = 0
         for grid in self.grids:

@@ -20,10 +20,13 @@ _CHECK_BYTES = 3  # catch a key that was mistyped or cut short
 
 @dataclass(frozen=True)
 class PublicIdentity:
+    """The public half of an `Identity`. `key` is its Ed25519 public key, in 32 raw bytes."""
+
     key: bytes
 
     @classmethod
     def from_text(cls, text: str) -> Self:
+        """Read the `text` of an identity. One that is mistyped or cut short raises `InputError`."""
         text = text.strip().lower()
         try:
             identity = cls(base64.b32decode(text.removeprefix(_PREFIX), casefold=True)[:-_CHECK_BYTES])
@@ -35,13 +38,13 @@ class PublicIdentity:
 
     @property
     def text(self) -> str:
-        """The form that goes into a plan."""
+        """The key as text that starts with `sf1-`, which is the form that goes into a plan."""
         check = hashlib.sha256(self.key).digest()[:_CHECK_BYTES]
         return _PREFIX + base64.b32encode(self.key + check).decode().lower()
 
     @property
     def fingerprint(self) -> str:
-        """128 bits, in groups that members can read to each other."""
+        """128 bits of the key's hash, in groups that members can read to each other."""
         return hashlib.sha256(self.key).digest()[:16].hex(" ", 2)
 
     def verify(self, signature: bytes, message: bytes) -> None:
@@ -54,16 +57,23 @@ class PublicIdentity:
 
 
 class Identity:
+    """A member's private signing key, made by `generate` or `load`.
+
+    Its attribute `public` is the `PublicIdentity` that the other members get.
+    """
+
     def __init__(self, key: Ed25519PrivateKey) -> None:
         self._key = key
         self.public = PublicIdentity(key.public_key().public_bytes_raw())
 
     @classmethod
     def generate(cls) -> Self:
+        """A new identity, from the operating system's randomness."""
         return cls(Ed25519PrivateKey.generate())
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
+        """Read the file that `save` wrote to `path`. A missing or unusable file raises `InputError`."""
         try:
             key = serialization.load_pem_private_key(Path(path).read_bytes(), password=None)
         except OSError as error:
@@ -75,7 +85,7 @@ class Identity:
         return cls(key)
 
     def save(self, path: Path | str) -> None:
-        """Write a new PKCS #8 file that only its owner can read."""
+        """Write the key, unencrypted, to a new PKCS #8 file at `path` that only its owner can read."""
         if (path := Path(path)).exists():
             raise InputError(f"{path} exists, and a private key is never overwritten")
         pem = self._key.private_bytes(
@@ -84,4 +94,5 @@ class Identity:
         write_atomically(path, pem)
 
     def sign(self, message: bytes) -> bytes:
+        """The Ed25519 signature of `message`, in 64 bytes."""
         return self._key.sign(message)

@@ -17,6 +17,7 @@ SEAL_OVERHEAD = _NONCE_BYTES + 16
 
 
 def new_secret() -> bytes:
+    """32 random bytes from the operating system."""
     return secrets.token_bytes(KEY_BYTES)
 
 
@@ -30,12 +31,12 @@ def digest(label: str, *parts: bytes | int) -> bytes:
 
 
 def derive(secret: bytes, context: bytes) -> bytes:
-    """A key for one use of a uniform secret."""
+    """A key for the one use of a uniform `secret` that `context` names."""
     return HKDFExpand(SHA256(), KEY_BYTES, context).derive(secret)
 
 
 class ExchangeKey:
-    """The X25519 key of the client at index `owner` in the roster."""
+    """An X25519 key, made from 32 `secret` bytes, of the client at index `owner` in the roster."""
 
     def __init__(self, secret: bytes, owner: int) -> None:
         self._key = X25519PrivateKey.from_private_bytes(secret)
@@ -43,9 +44,10 @@ class ExchangeKey:
         self.public = self._key.public_key().public_bytes_raw()
 
     def agree(self, peer: int, peer_key: bytes, run: bytes) -> bytes:
-        """The secret of this pair. A key of small order raises ValueError.
+        """The secret shared in this `run` with the client at index `peer`, whose public key is given.
 
-        Both indices go into it: a client that copied another's key could otherwise make two masks cancel.
+        A key of small order raises ValueError. Both indices go into the secret: a client that copied
+        another's key could otherwise make two masks cancel.
         """
         shared = self._key.exchange(X25519PublicKey.from_public_bytes(peer_key))
         pair = struct.pack(">II", *sorted((self._owner, peer)))
@@ -53,10 +55,11 @@ class ExchangeKey:
 
 
 def seal(pair_secret: bytes, context: bytes, content: bytes) -> bytes:
+    """Encrypt `content` with AES-GCM, so that it opens only with the same `pair_secret` and `context`."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
     return nonce + AESGCM(derive(pair_secret, context)).encrypt(nonce, content, None)
 
 
 def unseal(pair_secret: bytes, context: bytes, box: bytes) -> bytes:
-    """Raise `cryptography.exceptions.InvalidTag` unless the pair sealed this box in this context."""
+    """The content of `box`. Raises `InvalidTag` unless it was sealed with this secret and `context`."""
     return AESGCM(derive(pair_secret, context)).decrypt(box[:_NONCE_BYTES], box[_NONCE_BYTES:], None)

@@ -28,6 +28,7 @@ class KeyStream:
         self._next_nonce()
 
     def words(self, count: int, dtype: type[Word]) -> NDArray[Word]:
+        """The next `count` integers, uniform over the whole range of `dtype`."""
         words = np.empty(count, dtype)
         raw = words.view(np.uint8).data
         for start in range(0, len(raw), BLOCK_BYTES):

@@ -18,6 +18,7 @@ class Shape(NamedTuple):
 
     @property
     def words(self) -> int:
+        """The size of the vector in 32-bit words."""
         return self.narrow + self.wide * self.limbs
 
 
@@ -35,7 +36,7 @@ class Tally:
 
     @classmethod
     def read(cls, shape: Shape, payload: Buffer) -> Self:
-        """A tally to look at. Its narrow words are the payload's own, and cannot be changed."""
+        """A read-only view of `payload` as a tally of this `shape`. Its narrow words are not copied."""
         tally = cls(shape._replace(narrow=0))
         words = np.frombuffer(payload, WORD)
         tally.shape, tally.narrow = shape, words[: shape.narrow]
@@ -43,17 +44,19 @@ class Tally:
         return tally
 
     def add(self, payload: Buffer) -> None:
+        """Add the `payload` of another tally of the same shape."""
         other = self.read(self.shape, payload)
         self.narrow += other.narrow
         self.wide += other.wide
 
     def carried(self) -> NDArray[np.uint32]:
-        """The limbs of the wide values, each within one word."""
+        """Pass on the carries, and return the limbs of the wide values, each within one word."""
         for limb in range(1, self.shape.limbs):
             self.wide[limb] += self.wide[limb - 1] >> 32
         self.wide &= 2**32 - 1
         return self.wide.astype(WORD)
 
     def payload(self) -> Buffer:
+        """The tally as the bytes that are sent."""
         words = np.concatenate([self.narrow, self.carried().ravel()]) if self.shape.wide else self.narrow
         return words.view(np.uint8).data

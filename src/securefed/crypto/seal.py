@@ -110,7 +110,7 @@ class Ring:
 
 @cache
 def context() -> Any:
-    """SEAL's checked parameters."""
+    """SEAL's context for this ring. SEAL checks that its parameters give 128-bit security."""
     from tenseal import sealapi
 
     parameters = sealapi.EncryptionParameters(sealapi.SCHEME_TYPE.CKKS)
@@ -121,6 +121,7 @@ def context() -> Any:
 
 @contextmanager
 def ring() -> Iterator[Ring]:
+    """A `Ring` whose file in memory is closed at the end of the block."""
     file = os.memfd_create("securefed")
     try:
         yield Ring(file)

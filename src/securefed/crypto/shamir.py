@@ -11,7 +11,7 @@ SHARE_BYTES = 33
 
 
 def split(secret: bytes, holders: Sequence[int], threshold: int) -> list[bytes]:
-    """One share for each holder. Fewer than `threshold` of them say nothing about the secret."""
+    """One share of `secret` for each index in `holders`. Fewer than `threshold` shares reveal nothing."""
     coefficients = [secrets.randbelow(PRIME) for _ in range(threshold - 1)] + [int.from_bytes(secret)]
     shares = []
     for holder in holders:
@@ -33,6 +33,9 @@ def weights(holders: Sequence[int]) -> list[int]:
 
 
 def combine(shares: Sequence[bytes], weights: Sequence[int]) -> bytes:
-    """Wrong shares give a wrong secret, which the caller must notice."""
+    """The secret behind `shares`, given the `weights` of their holders in the same order.
+
+    Wrong shares give a wrong secret, which the caller must notice.
+    """
     value = sum(int.from_bytes(share) * weight for share, weight in zip(shares, weights, strict=True))
     return (value % PRIME).to_bytes(SHARE_BYTES)[-KEY_BYTES:]

@@ -11,6 +11,7 @@ from securefed.rul.plan import Plan
 
 
 def read_fleet(plan: Plan, site: Site, home: Path) -> Fleet:
+    """The assets that the `site` file names, read as the `plan` says. Its paths start from `home`."""
     source = site.data
     if source.dataset:
         folder = within(home, source.folder) if source.folder else None

@@ -22,6 +22,8 @@ Say = Callable[[str], None]
 
 
 class Status(BaseModel):
+    """The content of status.json: how far a party has come. `fingerprint` is that of its plan."""
+
     format: Literal[1] = 1
     site: str | None  # None at the coordinator
     fingerprint: str
@@ -37,6 +39,7 @@ class Status(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Status":
+        """The status in a party's run `folder`."""
         try:
             return cls.model_validate_json((folder / STATUS).read_bytes())
         except (OSError, ValidationError):
@@ -51,6 +54,10 @@ class Journal:
         self._due, self._said = 0.0, ""
 
     def report(self, describe: Callable[[], str], *, now: bool = False) -> None:
+        """Save the text that `describe` gives, and say it if it is new.
+
+        Unless `now` is true, nothing happens within `REPORT_SECONDS` of the last report.
+        """
         if now or time.monotonic() >= self._due:
             self.status.text = describe()
             self.save()
@@ -60,6 +67,7 @@ class Journal:
             self._due = time.monotonic() + REPORT_SECONDS
 
     def save(self) -> None:
+        """Write status.json."""
         self.status.written = time.time()
         write_atomically(self.folder / STATUS, self.status.model_dump_json(indent=2).encode())
 
@@ -99,6 +107,7 @@ def open_run(folder: Path, plan: Plan, site: str | None, say: Say) -> Iterator[J
 
 
 def in_use(folder: Path) -> bool:
+    """Whether a process holds this run `folder`."""
     with _lock(folder, fcntl.LOCK_SH, tries=1) as is_free:
         return not is_free
 

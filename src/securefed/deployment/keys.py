@@ -19,6 +19,7 @@ _POLICY_HELP = """
 
 
 def load_key(path: Path) -> Identity:
+    """The private key in the file `path`, which is refused if other users can get at it."""
     identity = Identity.load(path)
     if path.stat().st_mode & 0o077:
         raise InputError(f"{path} is open to other users of this machine: chmod 600 it, or replace it")
@@ -26,6 +27,7 @@ def load_key(path: Path) -> Identity:
 
 
 def coordinator_key(folder: Path) -> Identity:
+    """The coordinator's key in `folder`, which is made if it is missing."""
     return _own_key(folder / KEY_FILE)
 
 

@@ -38,7 +38,8 @@ class Link(Protocol):
         A reply withdraws the site's request, even if it answers an earlier one.
         """
 
-    def connected(self) -> set[str]: ...
+    def connected(self) -> set[str]:
+        """The names of the sites that are in touch with the coordinator."""
 
     def transferring(self) -> set[str]:
         """The sites to or from which a large message is on its way."""
@@ -68,6 +69,8 @@ class _Stage:
 
 
 class Orchestrator:
+    """Carries the requests of `coordinator` and the sites' replies, and reports on the run to `journal`."""
+
     def __init__(self, plan: Plan, coordinator: ProtocolCoordinator, journal: Journal) -> None:
         self._plan, self._manifest = plan, plan.manifest()
         self.coordinator, self._journal = coordinator, journal
@@ -79,7 +82,10 @@ class Orchestrator:
         self._started = time.monotonic()
 
     def run(self, link: Link, patience: float = PATIENCE_SECONDS) -> None:
-        """A stage goes on without its missing sites after `patience` seconds, if the plan allows that."""
+        """Take the run to its end over `link`.
+
+        A stage goes on without its missing sites after `patience` seconds, if the plan allows that.
+        """
         coordinator, journal = self.coordinator, self._journal
         self._started = time.monotonic()
         while coordinator.missing:
@@ -234,6 +240,7 @@ class Orchestrator:
 
 @contextmanager
 def open_coordinator(plan: Plan, folder: Path, say: Say) -> Iterator[Orchestrator]:
+    """Start or resume the coordinator of `plan` in its run `folder`. `say` gets each line of progress."""
     with (
         open_run(folder, plan, None, say) as journal,
         ProtocolCoordinator(plan.manifest(), folder=folder / "coordinator") as coordinator,

@@ -20,7 +20,16 @@ def serve(
     patience: float = PATIENCE_SECONDS,
     say: Say = lambda _: None,
 ) -> Path:
-    """Start or resume the plan's run, and return its folder at the end. `key` is a file or its folder."""
+    """Start or resume a run as its coordinator, and return its folder at the end.
+
+    Args:
+        plan_file: the plan, with every party's public key.
+        key: the coordinator's private key, or the folder that holds it.
+        out: the run folder, in place of one beside the key.
+        listen: the host and port at which sites connect.
+        patience: the seconds after which a stage goes on without silent sites, if the plan allows that.
+        say: gets each line of progress.
+    """
     host, port = split_address(listen)
     key = key / KEY_FILE if key.is_dir() else key
     own, plan = load_key(key).public, read_plan(plan_file)

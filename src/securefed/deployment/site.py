@@ -40,6 +40,8 @@ class Source(Table):
 
 
 class Site(Table):
+    """The settings in a site file. Its paths start from the file's folder, which methods take as `home`."""
+
     format: Literal[1] = 1
     name: str = Field(default="", min_length=1, max_length=60)  # by default the folder's
     coordinator: str = DEFAULT_ADDRESS
@@ -62,6 +64,7 @@ class Site(Table):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """The site in the file `path`. Without a name, it takes that of the file's folder."""
         site = super().read(path)
         return site if site.name else cls.parse(site.model_dump() | {"name": path.parent.resolve().name})
 
@@ -72,7 +75,7 @@ class Site(Table):
         return cls.read(path), path.parent
 
     def open_ledger(self, home: Path) -> Ledger:
-        """It never makes one, so a ledger that is lost is not started anew."""
+        """Open the site's ledger. It never makes one, so a ledger that is lost is not started anew."""
         path = within(home, self.ledger)
         if self.lacks_first_ledger(home):
             raise InputError(
@@ -85,6 +88,7 @@ class Site(Table):
         return ledger
 
     def witness(self, home: Path) -> Path:
+        """The path of the site's witness, which lies beside its ledger."""
         return within(home, self.ledger).with_name(WITNESS_FILE)
 
     def lacks_first_ledger(self, home: Path) -> bool:
@@ -115,10 +119,12 @@ def _compare_with_finished_runs(ledger: Ledger, home: Path) -> None:
 
 
 def within(home: Path, path: str) -> Path:
+    """A `path` from a site file, as seen from the site's folder `home`. It may start with `~`."""
     return home / os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """The host and the port of an `address` such as host:9443 or [::1]:9443."""
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})", address)
     if not match or not 0 < int(match[3]) < 2**16:
         raise InputError(f"{address!r} is not an address such as {DEFAULT_ADDRESS}, host:9443 or [::1]:9443")

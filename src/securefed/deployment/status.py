@@ -12,6 +12,7 @@ from securefed.errors import InputError
 
 
 def status(path: Path) -> Iterator[str]:
+    """Lines that describe `path`: a run folder, a site's or the coordinator's folder, or a plan file."""
     if (path / STATUS).is_file():
         yield from _run(path)
     elif (path / SITE_FILE).is_file() or path.name == SITE_FILE:

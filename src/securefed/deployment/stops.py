@@ -36,7 +36,10 @@ def describe_outlook(manifest: Manifest, stopped: Collection[str], *, is_blocked
 
 
 def hold_up(manifest: Manifest, indices: Collection[int]) -> str | None:
-    """A waiting site's own words for the coordinator's notice, which holds only indices in the roster."""
+    """What a waiting site says when the coordinator reports the members at `indices` as stopped.
+
+    The site words it itself, so that it shows no text of the coordinator's. It is None if none has stopped.
+    """
     stopped = [name for index, name in enumerate(manifest.names) if index in indices]
     if not stopped:
         return None

@@ -24,14 +24,17 @@ ORDERS = (*(1 + 2 ** (k / 8) for k in range(-80, 32)), *(1 + round(2 ** (k / 8))
 
 
 def epsilon(events: Iterable[Gaussian], delta: float) -> float:
-    """The epsilon of releases whose parameters were all fixed before the first of them."""
+    """The epsilon at `delta` of all `events` together, if they were fixed before the first release."""
     _check_delta(delta)
     return _epsilon(merged(events), delta)
 
 
 @functools.lru_cache(maxsize=256)
 def calibrate(epsilon: float, delta: float, *, steps: int, sampling_rate: float = 1.0) -> float:
-    """A noise multiplier with which `steps` releases cost at most `epsilon`, aiming at 99.9% of it."""
+    """A noise multiplier with which `steps` releases cost at most `epsilon` at `delta`.
+
+    `sampling_rate` is each unit's chance of being in a release. The search aims at 99.9% of epsilon.
+    """
     if steps < 1 or not 0 < sampling_rate <= 1:
         raise InputError(f"cannot calibrate noise for {steps} steps at a sampling rate of {sampling_rate:g}")
     # The margin lets the releases be added up in any order without passing the whole budget.
@@ -62,7 +65,10 @@ def calibrate(epsilon: float, delta: float, *, steps: int, sampling_rate: float 
 
 
 def whole_budget(epsilon: float, delta: float) -> Gaussian:
-    """The one full-batch release that costs `epsilon`. Any that share this budget have no larger `shift`."""
+    """The one full-batch release that costs `epsilon` at `delta`.
+
+    Several full-batch releases fit the same budget if their `shift` is no larger than this one's.
+    """
     _check_delta(delta)
     if not EPSILON_RANGE[0] <= epsilon <= EPSILON_RANGE[1]:
         raise InputError(f"epsilon must lie between 0.001 and 1,000,000, not {epsilon:g}")
@@ -71,7 +77,10 @@ def whole_budget(epsilon: float, delta: float) -> Gaussian:
 
 
 def shift(events: Iterable[Gaussian]) -> float:
-    """Without sampling, releases compose to one unit Gaussian, which a neighbour shifts by this much."""
+    """The distance between neighbours' outputs, in deviations of the noise, if nothing were sampled.
+
+    Full-batch `events` compose to one Gaussian release, whose noise multiplier is 1 over this number.
+    """
     return math.hypot(
         *(math.sqrt(e.steps) / e.noise_multiplier if e.noise_multiplier else math.inf for e in events)
     )
@@ -90,12 +99,15 @@ def merged(events: Iterable[Gaussian]) -> tuple[Gaussian, ...]:
 
 
 def renyi(events: Iterable[Gaussian], order: float) -> float:
-    """The Renyi divergence of the releases at one order."""
+    """The Renyi divergence of all `events` together, at an `order` above 1."""
     return math.fsum(e.steps * _renyi_of_step(e.noise_multiplier, e.sampling_rate, order) for e in events)
 
 
 def renyi_epsilon(divergence: float, order: float, delta: float) -> float:
-    """The conversion of Canonne, Kamath and Steinke (2020), as in Opacus and dp_accounting."""
+    """The epsilon at `delta` that follows from a Renyi `divergence` at `order`.
+
+    This is the conversion of Canonne, Kamath and Steinke (2020), as in Opacus and dp_accounting.
+    """
     offset = math.log1p(-1 / order) - math.log(delta * (1 - MARGIN) * order) / (order - 1)
     return max(divergence + offset, 0.0) * (1 + MARGIN)
 

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Gaussian:
-    """`steps` Gaussian releases, each of a Poisson sample of the units (1.0 is the full batch).
+    """A number of releases of the Gaussian mechanism, each on a Poisson sample of the units.
 
-    Neighbouring data sets differ by adding or removing one unit.
+    A unit is what epsilon protects: an asset or a client. Neighbouring data sets differ by adding or removing
+    one unit.
+
+    Args:
+        noise_multiplier: the standard deviation of the noise in each entry, divided by the clip, which is the
+            largest L2 norm by which one unit can move the released vector. 0 means no noise.
+        sampling_rate: each unit's chance of being in a release. 1.0 is the full batch.
+        steps: the number of releases.
     """
 
     noise_multiplier: float

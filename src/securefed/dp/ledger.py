@@ -36,10 +36,14 @@ class BudgetReleased(RunError):
 
 @dataclass(frozen=True)
 class Policy:
-    """All of a site's private runs together stay within epsilon `cap` at `delta`.
+    """What a site accepts: all of its private runs together stay within epsilon `cap` at `delta`.
 
-    `unit` is what a run's epsilon must protect. `colluders` is the least number of clients, working with the
-    coordinator, that a run must withstand. `allow` names the risks that the site accepts.
+    Args:
+        cap: the largest epsilon of all the site's private runs together.
+        delta: the delta at which the cap holds, and the largest that a run may have.
+        unit: what a run's epsilon must protect, each "asset" or each "client".
+        colluders: a run must withstand at least this many clients that work with the coordinator.
+        allow: the risks that the site accepts: "no-dp", "no-ledger", "plain", "exposure", "no-colluders".
     """
 
     cap: float
@@ -59,7 +63,15 @@ class Policy:
 
 @dataclass(frozen=True)
 class Terms:
-    """All that a run will release. Unless `private`, it has no differential privacy and no events."""
+    """All that a run will release, which a ledger judges before the run begins.
+
+    Args:
+        events: the releases of the whole run.
+        delta: the delta at which the run states its epsilon.
+        unit: what that epsilon protects.
+        guaranteed: false if the noise is seeded or turned off.
+        private: false for a run without differential privacy, which has no events.
+    """
 
     events: Events
     delta: float
@@ -73,7 +85,7 @@ WITHOUT_DP = Terms((), 0.0, private=False)
 
 @dataclass(frozen=True)
 class LedgerEntry:
-    """The charge for one upload, by the run's id and the round."""
+    """The charge for one upload: the id of its `run`, its `round`, and the `event` that it released."""
 
     run: bytes
     round: int
@@ -97,13 +109,17 @@ class Reservation:
 class Ledger:
     """The record of what all of a site's runs have reserved and spent. Threads and processes may share it.
 
-    `path` is its SQLite file, or None for a ledger in memory. With `create`, a path that never held a ledger
-    gets a new one. A ledger that is missing, damaged or replaced, or whose `id` is not `expected_id`, is
-    refused with `InputError`.
+    A ledger that is missing, damaged or replaced is refused with `InputError`.
 
     It is a Renyi privacy filter (Feldman and Zrnic, 2021), which is looser than the accounting of one fixed
     plan. So if the site's first plan fits the cap only by the latter, it becomes the sole plan: all releases,
     of whichever run, must stay within it. Reservations only make the filter refuse sooner.
+
+    Args:
+        path: its SQLite file, or None for a ledger in memory.
+        policy: the site's cap on epsilon, and what else it requires of a run.
+        create: whether a path that never held a ledger gets a new one.
+        expected_id: if given, a ledger with any other `id` is refused.
     """
 
     def __init__(
@@ -162,21 +178,22 @@ class Ledger:
         self.free(id)
 
     def close(self) -> None:
-        """Always safe, since no file stays open between calls."""
+        """Do nothing. A ledger keeps no file open between calls, so it need not be closed."""
 
     # The rest is what a client calls.
 
     def admit(self, terms: Terms) -> None:
-        """Refuse a new run that the policy or the budget left does not allow. It reserves nothing."""
+        """Refuse a new run whose `terms` break the policy or pass the budget left. It reserves nothing."""
         events = self._check(terms)
         with self._transaction(InputError):
             if terms.private:
                 self._make_room(events, None)
 
     def reserve(self, id: str, terms: Terms, run: bytes | None = None, folder: Path | None = None) -> None:
-        """Admit a private run and hold its whole budget under `id`. Doing it again holds no more.
+        """Admit a private run with these `terms`, and hold its whole budget under `id`.
 
-        Name the `run` if it has begun, so that what it has already paid is not asked for again.
+        Doing it again holds no more. Give the id of the `run` if it has begun, so that what it has already
+        paid is not asked for again. `folder` is where its client keeps its state.
         """
         events, folder = self._check(terms), folder and folder.resolve()
         with self._transaction(InputError):
@@ -203,10 +220,11 @@ class Ledger:
     def charge(
         self, run: bytes, round: int, event: Gaussian, upload: bytes = b"", reservation: str | None = None
     ) -> None:
-        """Record a release for good, before it leaves. Charging the same release again changes nothing.
+        """Record for good that `run` releases `event` in `round`. Call it before the upload leaves.
 
-        `upload` tells its bytes from any others, as their digest or signature does. Without a
-        `reservation`, the charge must fit beside all that others have reserved.
+        Charging the same release again changes nothing. `upload` identifies the bytes that are sent, as their
+        digest or signature does. `reservation` is the id under which the run's budget is held. Without one,
+        the charge must fit beside all that others have reserved.
         """
         with self._transaction():
             if known := self._charges.get((run, round)):

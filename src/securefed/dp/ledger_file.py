@@ -24,7 +24,7 @@ def id_file(path: Path) -> Path:
 
 
 class LedgerFile:
-    """Without a path, the records stay in memory. It is for one thread at a time.
+    """The records of a `Ledger`, which defines the arguments. It is for one thread at a time.
 
     The hash finds damage. The id file finds a ledger that is lost, replaced or set back. Neither holds
     against the file's owner, who can rewrite both.
@@ -65,6 +65,7 @@ class LedgerFile:
                     file.write(self._id_text(self._count + len(self._added)))
 
     def add(self, kind: str, **fields: Any) -> None:
+        """Add a record of this `kind` inside a transaction. Its `fields` must be JSON values."""
         self._added.append({"kind": kind, **fields})
 
     def _open(self, path: Path, create: bool, expected_id: str | None) -> None:

@@ -19,14 +19,19 @@ MAX_WIDTH = 2**52
 
 
 def share_deviation(clip: float, noise_multiplier: float, shares: int) -> float:
-    """The deviation of each of `shares` independent draws that add up to the accounted noise."""
+    """The standard deviation of each of `shares` independent draws that add up to the accounted noise.
+
+    `clip` is the largest L2 norm by which one unit moves the vector, and the accounted noise has a deviation
+    of `noise_multiplier` times that.
+    """
     return noise_multiplier * clip * (1 + ALLOWANCE) / math.sqrt(shares)
 
 
 def largest_step(clip: float, noise_multiplier: float, length: int, shares: int) -> float:
-    """The coarsest grid that the accounting covers.
+    """The step of the coarsest grid that the accounting covers, which is a power of two.
 
-    Rounding can move two neighbouring vectors apart by one step in each of their `length` entries.
+    Rounding can move two neighbouring vectors apart by one step in each of their `length` entries. The other
+    arguments are those of `share_deviation`.
     """
     limit = ROUNDING * clip / math.sqrt(max(length, 1))
     if noise_multiplier:
@@ -35,14 +40,17 @@ def largest_step(clip: float, noise_multiplier: float, length: int, shares: int)
 
 
 class Noise:
-    """A source of noise. A seed makes it repeatable, and so voids the guarantee."""
+    """A source of secret noise. A `seed` makes it repeatable, and so voids the guarantee."""
 
     def __init__(self, seed: int | None = None) -> None:
         key = None if seed is None else hashlib.sha256(f"securefed noise {seed}".encode()).digest()
         self._stream = KeyStream(key)
 
     def integers(self, length: int, deviation_in_steps: float) -> NDArray[np.int64]:
-        """Independent integers, each x with probability proportional to exp(-x^2 / (2 deviation^2))."""
+        """`length` independent integers, each x with probability proportional to exp(-x^2 / (2 s^2)).
+
+        s is `deviation_in_steps`, the standard deviation in steps of the grid.
+        """
         drawn = np.zeros(length, np.int64)
         if deviation_in_steps == 0:
             return drawn
@@ -57,7 +65,10 @@ class Noise:
         return drawn
 
     def add(self, values: NDArray[np.floating], clip: float, noise_multiplier: float) -> NDArray[np.float64]:
-        """`values`, which one unit moves by at most `clip`, on the grid and with the full noise."""
+        """Round `values` to a grid, and add noise with a deviation of `noise_multiplier` times `clip`.
+
+        `clip` is the largest L2 norm by which one unit moves the values.
+        """
         step = largest_step(clip, noise_multiplier, values.size, 1)
         noise = self.integers(values.size, share_deviation(clip, noise_multiplier, 1) / step)
         on_grid = np.rint(np.asarray(values, np.float64) / step).astype(np.int64)

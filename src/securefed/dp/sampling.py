@@ -18,7 +18,10 @@ def asset_ids(names: Sequence[str]) -> NDArray[np.uint64]:
 
 
 def content_names(contents: Iterable[bytes]) -> list[str]:
-    """Names for assets that have none. Removing one renames no other, unless that is a copy of it."""
+    """A name for each asset that has none, from a hash of its bytes in `contents`.
+
+    Removing one asset renames no other, unless that is a copy of it.
+    """
     copies: Counter[str] = Counter()
     names = []
     for content in contents:
@@ -29,13 +32,19 @@ def content_names(contents: Iterable[bytes]) -> list[str]:
 
 
 class AssetRandomness:
-    """A pseudorandom function of asset, step and purpose. Sampling hides nothing if the key is known."""
+    """A pseudorandom function of asset, step and purpose, under a `key` that is fresh unless given.
+
+    Sampling hides nothing from someone who knows the key.
+    """
 
     def __init__(self, key: bytes | None = None) -> None:
         self._key = secrets.token_bytes(32) if key is None else key
 
     def uniform(self, assets: NDArray[np.uint64], step: int, purpose: str, count: int) -> NDArray[np.float64]:
-        """`count` numbers in [0, 1) for each asset, as an array [len(assets), count]."""
+        """`count` numbers in [0, 1) for each id in `assets`, as an array [len(assets), count].
+
+        The same `step` and `purpose` give an asset the same numbers again.
+        """
         key = hmac.digest(self._key, f"{step} {purpose}".encode(), "sha256")
         # This is counter mode with the asset as the nonce, laid out so that one call serves all assets.
         blocks = np.empty((len(assets), (count + 1) // 2, 2), "<u8")

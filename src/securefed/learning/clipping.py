@@ -14,12 +14,20 @@ VALUES_A_BLOCK = 2**20
 
 
 def clip_factors(norms: NDArray[np.float64], clip: float) -> NDArray[np.float64]:
+    """The factor, at most 1, that brings each vector with one of these `norms` within the norm `clip`."""
     return clip / np.maximum(norms, clip)
 
 
 @dataclass(frozen=True)
 class ClippedSums:
-    """Sums over assets, or over whole clients. `lengths` gives the number of rows of each asset."""
+    """Noisy sums of one clipped vector for each unit, which is an asset or a whole client.
+
+    Args:
+        budget: the run's privacy budget.
+        charge: what each sum costs.
+        clip: the largest L2 norm of one unit's vector.
+        lengths: the number of rows of each of this client's assets.
+    """
 
     budget: Budget
     charge: Gaussian
@@ -27,6 +35,7 @@ class ClippedSums:
     lengths: NDArray[np.intp]
 
     def query(self, label: str, length: int) -> Query:
+        """The description of one such sum, of `length` entries."""
         return self.budget.query(label, length, self.charge, self.clip)
 
     def histograms(

@@ -1,4 +1,4 @@
-"""The simplest learners: one that has its answer already, and one that gets it from a single sum."""
+"""The simplest learners, whose whole state is a few named arrays."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,12 @@ from securefed.protocol.learner import Query, Vector
 
 
 class Findings(Trainer):
+    """A learner whose state and result are the named arrays in `found`.
+
+    By itself it takes part in no sum, which suits a model that a client has fitted alone. A subclass adds its
+    sums, and keeps its state in `_found` so that it is saved and restored.
+    """
+
     def __init__(self, found: Tensors) -> None:
         self._found = found
 
@@ -38,7 +44,7 @@ class Findings(Trainer):
 
 
 class OneSum(Findings):
-    """Sends `vector`, and keeps what `conclude` makes of the total."""
+    """A learner with one sum, `query`. It sends `vector`, and keeps what `conclude` makes of the total."""
 
     def __init__(self, query: Query, vector: Vector, conclude: Callable[[Vector], Tensors]) -> None:
         super().__init__({})

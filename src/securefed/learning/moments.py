@@ -10,9 +10,15 @@ MAX_ROWS = 2.0**32
 
 
 class Moments(Findings):
-    """Sums the values, then their squares about the shared mean, which no large offset can cancel.
+    """Finds the `mean` and `deviation` of all clients' rows, each as an array [groups, columns].
 
-    It is for runs without differential privacy. NaN is a missing value.
+    It sums the values, and then their squares about the shared mean, which no large offset can cancel. It is
+    for runs without differential privacy.
+
+    Args:
+        values: this client's rows, as [rows, columns]. NaN is a missing value.
+        group: each row's group, counted from 0.
+        groups: the number of groups, which is the same at every client.
     """
 
     def __init__(self, values: NDArray[np.float64], group: NDArray[np.int64], groups: int) -> None:
@@ -52,4 +58,4 @@ class Moments(Findings):
         self._found |= {"deviation": np.sqrt(np.maximum(means, 0))} if self._has_means else {"mean": means}
 
     def progress(self) -> float:
-        return (self._has_means + ("deviation" in self._found)) / 2
+        return len(self._found.keys() & {"mean", "deviation"}) / 2

@@ -12,17 +12,21 @@ from securefed.protocol.session import Memory
 
 
 def admit(ledger: Ledger, terms: Terms, folder: Path | None) -> None:
-    """Refuse early a new run that does not fit.
+    """Refuse a new run whose `terms` do not fit the `ledger`, before the client answers anything.
 
-    A folder that was lost still holds its reservation. Its successor must get to tell the coordinator so,
-    and is judged if it is invited to a new run.
+    A client's `folder` that was lost still holds its reservation. A new client in its place is let through,
+    so that it can tell the coordinator of the loss. It is judged if it is invited to a new run.
     """
     if not folder or all(held.folder != folder.resolve() for held in ledger.reservations()):
         ledger.admit(terms)
 
 
 class Account:
-    """Without `terms` nothing is reserved, and each upload must fit the cap by itself."""
+    """Reserves, pays and frees the budget of one client's run in its site's `ledger`.
+
+    `terms` are all that the run will release. Without them nothing is reserved, and each upload must fit the
+    cap by itself. `memory` and `folder` are the client's.
+    """
 
     def __init__(self, ledger: Ledger, terms: Terms | None, memory: Memory, folder: Path | None) -> None:
         self.ledger = ledger
@@ -31,10 +35,12 @@ class Account:
         self._id = memory.nonce.hex()[:12]
 
     def admit(self) -> None:
+        """Refuse the run if it does not fit the ledger. It reserves nothing."""
         if self._terms:
             admit(self.ledger, self._terms, self._folder)
 
     def reserve(self) -> None:
+        """Hold the whole budget of a private run. Raises `Ended` if the site has released it."""
         if self._terms and self._private:
             run = None if self._memory.run == NOTHING else self._memory.run
             try:
@@ -52,11 +58,12 @@ class Account:
             raise InputError("the ledger lacks this run's earlier charges: use the one that it began with")
 
     def check(self, query: Query) -> None:
+        """Refuse a `query` without a charge, unless the run was admitted without differential privacy."""
         if self._private and not query.charge:
             raise InputError(f"{query.label}: this site's ledger allows no sum without a charge")
 
     def pay(self, charge: Gaussian | None, upload: bytes) -> None:
-        """Put this round's upload on record. The ledger counts the same bytes only once."""
+        """Record this round's `upload` and its `charge`. The ledger counts the same bytes only once."""
         memory = self._memory
         if not self._private:
             self.ledger.record_without_dp(memory.run)
@@ -72,4 +79,5 @@ class Account:
             raise Ended(str(error)) from None
 
     def free(self) -> None:
+        """Give back what the run has reserved and not spent."""
         self.ledger.free(self._id)

@@ -9,6 +9,8 @@ Scheme = Literal["mask", "ckks", "plain"]
 
 
 class Aggregation(Signable):
+    """The settings of secure aggregation. Each field's description says what it means."""
+
     always_signed = ("scheme", "dropouts", "colluders", "cohorts", "accept_exposure", "transcript")
 
     scheme: Scheme = option("mask", "How updates are hidden. plain hides nothing.")
@@ -23,7 +25,10 @@ class Aggregation(Signable):
         return 1 if self.scheme == "plain" else senders - self.dropouts - self.colluders
 
     def check(self, clients: int, *, private: bool) -> None:
-        """Refuse rules that cannot keep their promise for this many clients."""
+        """Refuse settings that cannot keep their promise for this many `clients`.
+
+        `private` says whether the sums have differential privacy.
+        """
         n, d, c = clients // self.cohorts, self.dropouts, self.colluders
         if n - d - c < 2 or n <= 2 * d + c:
             raise InputError(

@@ -35,15 +35,19 @@ class LostFolder(Replay):
 class ProtocolClient:
     """Answers the coordinator's requests as far as the manifest allows, and obeys nothing else.
 
-    With a `folder`, a client that is built again with a new learner goes on where it was killed. With
-    `durable=False` the folder gets only the record of what was sent, on `close`. A `witness` is a file
-    outside the folder that makes restoring the folder from a backup harmless. `on_round` is called after
-    each total, inside `handle`.
-
-    A `ledger` admits the run's `terms`, holds their budget from the client's hello to the end of the run, and
-    is charged for every upload.
-
     Any thread may call any method. `handle` and `close` take turns, and the properties never wait.
+
+    Args:
+        manifest: what all parties have agreed on.
+        identity: this client's signing key, which must be in the roster.
+        learner: gives this client's vectors, and takes the totals.
+        folder: where it keeps its state. Built again there with a new learner, it goes on where it stopped.
+        durable: if false, the folder gets only the record of what was sent, on `close`.
+        ledger: holds the run's budget from the client's hello to the end, and is charged for every upload.
+        terms: all that the run will release, which the ledger must admit.
+        witness: a file outside the folder that makes restoring the folder from a backup harmless.
+        noise: the source of its noise, in place of a fresh one.
+        on_round: called with the round and its query after each total, inside `handle`.
     """
 
     def __init__(
@@ -120,9 +124,10 @@ class ProtocolClient:
         return self._replica.forced
 
     def handle(self, request: bytes) -> bytes:
-        """The reply to send. A failure is kept in `error` and answered with a stop that gives no reason.
+        """The reply to send for the coordinator's `request`.
 
-        It is not raised, because transports pass the text of exceptions on to the server.
+        A failure is kept in `error`, and answered with a stop that gives no reason. It is not raised, because
+        transports pass the text of exceptions on to the server.
         """
         with self._lock:
             self._refuse_reentry()
@@ -139,7 +144,7 @@ class ProtocolClient:
                 self._handling = False
 
     def close(self) -> None:
-        """Let go of the folder. A client that cannot be built again from one ends its run."""
+        """Release the folder. A client that has no folder to resume from also leaves its run for good."""
         with self._lock:
             self._refuse_reentry()
             if self._closed:
@@ -192,7 +197,7 @@ class ProtocolClient:
                 self._store.put("ledger", self._account.ledger.id.encode())
 
     def _stop(self, error: Exception, request: bytes) -> bytes:
-        """It says only what the coordinator can mend or should stop waiting for, and nothing secret."""
+        """A signed stop. It holds nothing secret, only what the coordinator needs to mend or to give up."""
         manifest = self.manifest.document if isinstance(error, PlanMismatch) else b""
         run = messages.read_frame(request).fields["run"] if isinstance(error, LostFolder) else NOTHING
         signed = messages.sign_reply(self._identity, "stop", SETUP, run, NOTHING, NOTHING, {}, manifest)

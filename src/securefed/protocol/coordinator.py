@@ -47,8 +47,12 @@ class _Inbox:
 class ProtocolCoordinator:
     """Send each client its entry of `requests()`, pass the replies to `receive`, and repeat until `done`.
 
-    With a `folder` it writes the transcript there, and goes on after a kill when it is built again. With
-    `durable=False` the folder gets only the transcript, on `close`. Several threads may call it at once.
+    Several threads may call it at once.
+
+    Args:
+        manifest: what all parties have agreed on.
+        folder: where it keeps the transcript and its state. Built again there, it goes on where it stopped.
+        durable: if false, the folder gets only the transcript, on `close`.
     """
 
     def __init__(self, manifest: Manifest, *, folder: Path | None, durable: bool = True) -> None:
@@ -70,12 +74,13 @@ class ProtocolCoordinator:
 
     @property
     def stage(self) -> Stage:
+        """The kind of reply that the coordinator is waiting for, such as "hello" or "upload"."""
         with self._lock:
             return self._progress.stage
 
     @property
     def missing(self) -> tuple[str, ...]:
-        """The clients that were asked in this stage and have not answered."""
+        """The names of the clients that were asked in this stage and have not answered."""
         with self._lock:
             return tuple(self.manifest.names[index] for index in self._waiting())
 
@@ -97,13 +102,16 @@ class ProtocolCoordinator:
             return round != SETUP and len(present) >= manifest.quorum(round)
 
     def requests(self) -> dict[str, bytes]:
-        """What to send to each missing client. Sending a request again is always safe."""
+        """The bytes to send to each missing client, by its name. Sending a request again is always safe."""
         with self._lock:
             self._check_sound()
             return write_requests(self.manifest, self._progress, self._store, self._waiting())
 
     def receive(self, reply: bytes) -> None:
-        """Take a reply. A repeated or late one is harmless, and a refused one changes nothing."""
+        """Take a client's `reply`. A repeated or late one is harmless.
+
+        A reply that cannot be used raises a `RunError` that names the cause, and changes nothing.
+        """
         # Hashing a large reply needs no lock, so threads do it side by side.
         statement = messages.read_statement(reply[:STATEMENT_BYTES], self.manifest)
         messages.check_signature(statement, self.manifest)
@@ -115,13 +123,17 @@ class ProtocolCoordinator:
             self._receive(statement, frame)
 
     def move_on(self) -> bool:
-        """Stop waiting for the missing clients, if the rules allow it. Otherwise the run stays paused."""
+        """Stop waiting for the missing clients if the rules allow it, and return whether they did.
+
+        Otherwise the run stays paused.
+        """
         with self._changing():
             if allowed := self.can_move_on:
                 self._end_stage()
             return allowed
 
     def close(self) -> None:
+        """Close the transcript, and release the folder."""
         with self._lock:
             self._store.close()
 
@@ -186,7 +198,8 @@ class ProtocolCoordinator:
         progress.positions[sender] = max(progress.positions[sender], statement.round)
 
         if awaited and kind == "finish":
-            progress.done |= len(progress.asked) == 1
+            if len(progress.asked) == 1:
+                progress.done = True
             self._enter("finish", self._waiting())
         elif awaited and (
             len(self._inbox.statements) == len(progress.asked)
@@ -252,7 +265,7 @@ class ProtocolCoordinator:
         if stage == "close":  # a quorum of each cohort is all that clients need to check
             turns = range(self.manifest.rules.cohorts)
             quorums = (
-                [p for p in self.manifest.cohort(t) if p in present][: self.manifest.quorum(t)] for t in turns
+                [i for i in self.manifest.cohort(t) if i in present][: self.manifest.quorum(t)] for t in turns
             )
             statements = [inbox.statements[index] for index in sorted(chain(*quorums))]
         if stage in ("hello", "keys", "confirm", "close"):
@@ -260,7 +273,10 @@ class ProtocolCoordinator:
 
         if stage == "hello":
             progress.run = progress.head = messages.run_id(self.manifest, statements)
-            self._enter("setup", present) if self.manifest.rules.scheme == "ckks" else self._next_round()
+            if self.manifest.rules.scheme == "ckks":
+                self._enter("setup", present)
+            else:
+                self._next_round()
         elif stage == "keys":
             progress.key_set = messages.key_set_digest(statements)
             self._enter("upload", present)
@@ -280,11 +296,12 @@ class ProtocolCoordinator:
 
     def _deal_boxes(self, size: int, present: list[int]) -> None:
         """Each sender made a box for every other client that was asked, in the roster's order."""
-        for index, recipient in enumerate(self._progress.asked):
-            starts = {
-                sender: size * (index - (sender < recipient)) for sender in present if sender != recipient
-            }
-            boxes = (self._inbox.payloads[sender][start : start + size] for sender, start in starts.items())
+        for position, recipient in enumerate(self._progress.asked):
+            boxes = []
+            for sender in present:
+                if sender != recipient:
+                    start = size * (position - 1 if sender < recipient else position)
+                    boxes.append(self._inbox.payloads[sender][start : start + size])
             self._store.put(f"boxes {recipient}", b"".join(boxes))
 
     def _unmasked(self) -> Buffer:

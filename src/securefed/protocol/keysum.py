@@ -20,12 +20,17 @@ BOX_BYTES = KEY_BYTES + keys.SEAL_OVERHEAD
 
 
 def shape(manifest: Manifest) -> Shape:
-    """A key for each cohort."""
+    """The shape of the sum of keys, which holds one key for each cohort."""
     return Shape(DEGREE * manifest.rules.cohorts)
 
 
 @dataclass(repr=False)
 class Keyring:
+    """A client's ckks keys: its own `secret`, and once `open` has run, the keys that open the sums.
+
+    `pad_seed` gives a pad that only peers can take off, so that the coordinator never has the sum of keys.
+    """
+
     secret: bytes = field(default_factory=lambda: ckks.new_secret().tobytes())
     pad_seed: bytes = field(default_factory=keys.new_secret)
     # Once the sum of the secrets is open
@@ -35,13 +40,19 @@ class Keyring:
 
     @property
     def coefficients(self) -> NDArray[np.int8]:
+        """The client's secret as a polynomial."""
         return np.frombuffer(self.secret, np.int8)
 
     def summed(self, round: int) -> bytes:
+        """The key that opens the sum of this `round`."""
         return self.sums[round % len(self.sums)]
 
     def offer(self, session: Session) -> tuple[bytes, bytes]:
-        """A commitment to a pad's seed; the key under masks and that pad, and the seed for each peer."""
+        """The subject and the payload of this client's setup message.
+
+        The subject is a commitment to the pad's seed. The payload is the secret under masks and that pad,
+        followed by the seed, sealed for each peer.
+        """
         tally, cohort = Tally(shape(session.manifest)), session.index % session.manifest.rules.cohorts
         tally.narrow.view(np.int32).reshape(-1, DEGREE)[cohort] = self.coefficients
         pairs = masking.pairwise(session.index, session.pair_secrets, session.pad_context(NOTHING))
@@ -51,7 +62,10 @@ class Keyring:
         return commitment, b"".join([tally.payload(), *boxes])
 
     def open(self, session: Session, offers: list[Statement], masked_sum: Buffer, sealed: bytes) -> None:
-        """Take the pads off the sum. It is not checked: the outcome would tell the coordinator about it."""
+        """Take the pads off `masked_sum`, with the seeds that peers have `sealed` and signed in `offers`.
+
+        The sum is not checked, because the outcome of a check would tell the coordinator about it.
+        """
         boxes = iter(messages.pieces(sealed, BOX_BYTES, len(offers) - 1))
         seeds = []
         for offer in offers:

@@ -13,10 +13,10 @@ Vector = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive entries of a vector, each at most `bound` in size at every client.
+    """`length` consecutive entries of a vector, each at most `bound` in size at every client.
 
-    They travel on a grid whose step is a power of two, at most `precision`. Without a precision the
-    grid is the finest that one 32-bit word a value allows.
+    They travel on a grid whose step is a power of two, at most `precision`. Without a precision the grid is
+    the finest that fits each value into one 32-bit word.
     """
 
     length: int
@@ -28,9 +28,13 @@ class Segment:
 class Query:
     """The public description of one secure sum. Every client must describe the same one.
 
-    `charge` is what the upload costs in privacy. With `clip`, one unit moves the vector by at most that
-    L2 norm, and the protocol adds the noise: a share of it if `distributed`, otherwise all of it. A
-    charge without a clip is for a vector that the learner computed from values it had already noised.
+    Args:
+        label: names the sum in the transcript and in errors.
+        segments: the parts of the vector, in order.
+        charge: what the upload costs in privacy, or None without differential privacy.
+        clip: the largest L2 norm by which one unit moves the vector. With it, the protocol adds the noise. A
+            charge without a clip is for a vector that the learner computed from values it had already noised.
+        distributed: whether each client adds only a share of the noise, and not all of it.
     """
 
     label: str
@@ -41,6 +45,7 @@ class Query:
 
     @property
     def length(self) -> int:
+        """The number of entries in the vector."""
         return sum(segment.length for segment in self.segments)
 
 
@@ -63,4 +68,5 @@ class Learner(Protocol):
     def save(self) -> bytes:
         """All state that `restore` needs, given a learner built from the same plan and data."""
 
-    def restore(self, state: bytes) -> None: ...
+    def restore(self, state: bytes) -> None:
+        """Go on from a `state` that `save` gave."""

@@ -15,10 +15,12 @@ MAX_MANIFEST_BYTES = 2**21
 
 
 class Manifest:
-    """The rules, the roster and the plan. Clients are known on the wire by their index in the roster.
+    """The rules, the roster and the plan of a run. `document` holds all three, as the bytes that are signed.
 
-    `plan` is JSON that the protocol does not interpret: the run id hashes it, so all parties must have the
-    same. `document` holds all three, and is the manifest's identity.
+    Args:
+        rules: the settings of secure aggregation.
+        roster: each client's public identity, by name. On the wire a client is known by its index in it.
+        plan: JSON that the protocol does not interpret. The run id hashes it, so all must have the same.
     """
 
     def __init__(self, rules: Aggregation, roster: Mapping[str, PublicIdentity], plan: bytes = b"{}") -> None:
@@ -38,6 +40,7 @@ class Manifest:
     def _read(self, document: bytes) -> None:
         if len(document) > MAX_MANIFEST_BYTES:
             raise InputError(f"a plan with its roster holds at most {MAX_MANIFEST_BYTES:,} bytes")
+        # The label is part of every run id, so it keeps the name that the manifest has in format 1.
         self.document, self.digest = document, digest("charter", document)
         parts = json.loads(document)
         self.rules, self.plan = Aggregation.model_validate(parts["rules"]), parts["plan"]
@@ -56,6 +59,7 @@ class Manifest:
 
     @property
     def roster(self) -> dict[str, PublicIdentity]:
+        """Each client's public identity by its name, in the order of their indices."""
         return dict(zip(self.names, self.identities, strict=True))
 
     @property
@@ -65,17 +69,19 @@ class Manifest:
 
     @property
     def everyone(self) -> range:
+        """The indices of all clients."""
         return range(len(self.names))
 
     def cohort(self, round: int) -> range:
-        """The clients that contribute to a round. Cohorts take turns."""
+        """The indices of the clients that contribute to `round`. Cohorts take turns."""
         return self.everyone[round % self.rules.cohorts :: self.rules.cohorts]
 
     def quorum(self, round: int) -> int:
+        """The least number of clients with which `round` may be summed."""
         return len(self.cohort(round)) - self.rules.dropouts
 
     def can_close(self, clients: Iterable[int]) -> bool:
-        """Whether these clients hold a quorum of every cohort."""
+        """Whether the `clients` with these indices hold a quorum of every cohort."""
         present = set(clients)
         turns = range(self.rules.cohorts)
         return all(len(present.intersection(self.cohort(turn))) >= self.quorum(turn) for turn in turns)

@@ -44,7 +44,18 @@ Round = Annotated[int, Field(ge=SETUP, le=2**31 - 1)]
 
 
 class Statement(NamedTuple):
-    """What a client signs. `body` is the hash of the fields that follow, which hold the payload's hash."""
+    """What a client signs in each reply.
+
+    Args:
+        kind: the stage that the reply belongs to, or "sync" or "stop".
+        round: the number of sums before it, or `SETUP`.
+        sender: the client's index in the roster.
+        run: the run id. In a hello it is the manifest's digest.
+        head: the head of the chain of sums that the client has seen. In a hello it is the client's nonce.
+        subject: the key or digest that the client vouches for, which depends on the kind.
+        body: the hash of the fields that follow, which hold the payload's hash.
+        raw: the statement as it was sent, with its signature.
+    """
 
     kind: Kind
     round: int
@@ -57,17 +68,24 @@ class Statement(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """A decoded frame: its `fields`, the `header` bytes that they were read from, and its `payload`."""
+
     fields: Fields
     header: bytes
     payload: memoryview
 
 
 class Strict(BaseModel):
+    """Fields from another party. Unknown fields are refused, and no type is converted."""
+
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
 
 
 class Request(Strict):
-    """The payload is the manifest in a hello, and otherwise frames of the sizes in `totals`."""
+    """The fields of a request, in which the coordinator asks for the kind of reply in `ask`.
+
+    The payload is the manifest in a hello, and otherwise frames of the sizes in `totals`.
+    """
 
     ask: Stage | Literal["sync"]
     run: bytes
@@ -80,7 +98,7 @@ class Request(Strict):
 
 
 class Total(Strict):
-    """The fields before a sum, with the statements that vouch for it."""
+    """The fields before a sum, with the `statements` that vouch for it. `payload` is the sum's hash."""
 
     round: Round
     contributors: tuple[Count, ...]
@@ -93,16 +111,18 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def sha256(content: Buffer) -> bytes:
+    """The SHA-256 of `content`, in 32 bytes."""
     return hashlib.sha256(content).digest()
 
 
 def header(fields: Fields) -> bytes:
-    """A frame up to its payload."""
+    """The bytes of a frame with these `fields`, up to its payload."""
     packed: bytes = msgpack.packb(fields)
     return _FRAME.pack(MAGIC, VERSION, len(packed)) + packed
 
 
 def read_frame(message: Buffer) -> Frame:
+    """Decode a frame without copying its payload. Raises `Malformed` if `message` is not one."""
     view = memoryview(message)
     if len(view) < _FRAME.size:
         raise Malformed("a message is cut short")
@@ -126,6 +146,7 @@ def read_frame(message: Buffer) -> Frame:
 
 
 def validated(model: type[Model], fields: Fields) -> Model:
+    """The `fields` of a message as a `model`. Raises `Malformed` if they do not fit it."""
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -143,7 +164,10 @@ def sign_reply(
     fields: Fields,
     payload: Buffer,
 ) -> tuple[bytes, bytes]:
-    """A reply's statement, and the header that goes between it and the payload."""
+    """A reply's signed statement, and the header with its `fields` that goes before the `payload`.
+
+    `Statement` defines the other arguments.
+    """
     body = header({**fields, "payload": sha256(payload)})
     signed = _SIGNED.pack(
         MAGIC, VERSION, kind.encode(), round, identity.public.key, run, head, subject, sha256(body)
@@ -165,10 +189,12 @@ def read_statement(raw: bytes, manifest: Manifest) -> Statement:
 
 
 def read_statements(content: bytes, manifest: Manifest) -> list[Statement]:
+    """Decode statements that were `joined`, without checking their signatures."""
     return [read_statement(raw, manifest) for raw in pieces(content, STATEMENT_BYTES)]
 
 
 def check_signature(statement: Statement, manifest: Manifest) -> None:
+    """Raise `Forgery` unless `statement` bears the signature that `manifest` gives its sender."""
     try:
         signed, signature = statement.raw[: _SIGNED.size], statement.raw[_SIGNED.size :]
         manifest.identities[statement.sender].verify(signature, signed)
@@ -178,6 +204,10 @@ def check_signature(statement: Statement, manifest: Manifest) -> None:
 
 
 def check_body(statement: Statement, frame: Frame, *, with_payload: bool = True) -> None:
+    """Raise `Forgery` unless `frame` is the one that `statement` signs.
+
+    Pass `with_payload=False` for a frame whose payload was not kept.
+    """
     if sha256(frame.header) != statement.body or (
         with_payload and sha256(frame.payload) != frame.fields.get("payload")
     ):
@@ -185,29 +215,40 @@ def check_body(statement: Statement, frame: Frame, *, with_payload: bool = True)
 
 
 def pieces(content: Buffer, size: int, count: int | None = None) -> list[bytes]:
+    """Cut `content` into pieces of `size` bytes.
+
+    Raises `Malformed` if bytes are left over, or if `count` is given and the pieces are not that many.
+    """
     if len(content) % size or (count is not None and len(content) != count * size):
         raise Malformed("a list in a message has the wrong length")
     return [bytes(content[start : start + size]) for start in range(0, len(content), size)]
 
 
 def joined(statements: Iterable[Statement]) -> bytes:
+    """The `statements` as they were sent, one after another."""
     return b"".join(statement.raw for statement in statements)
 
 
 def run_id(manifest: Manifest, hellos: Sequence[Statement]) -> bytes:
-    """A hello's head is its sender's nonce, and its subject the sender's key. The chain starts at this id."""
+    """The id of the run that all clients' `hellos` begin. It is also the first head of the chain.
+
+    A hello's head is its sender's nonce, and its subject the sender's key.
+    """
     return digest("run", manifest.digest, *(hello.head + hello.subject for hello in hellos))
 
 
 def next_head(head: bytes, total: Total) -> bytes:
+    """The head of the chain once `total` has been added after `head`."""
     return digest("chain", head, total.round, total.payload, *total.contributors)
 
 
 def key_set_digest(keys: Iterable[Statement]) -> bytes:
+    """A digest of the mask keys that clients offered for one round, and of who offered them."""
     return digest("key set", *(part for key in keys for part in (key.sender, key.subject)))
 
 
 def survivors_digest(layout: bytes, key_set: bytes, survivors: Sequence[int]) -> bytes:
+    """What clients sign to confirm a round: its `layout` and `key_set` digests, and who uploaded."""
     return digest("survivors", layout, key_set, *survivors)
 
 

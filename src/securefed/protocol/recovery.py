@@ -33,6 +33,7 @@ def offer_keys(session: Session) -> tuple[bytes, bytes]:
 
 
 def check_keys(session: Session, request: Request) -> list[Statement]:
+    """The signed mask keys in a `request` to upload, if they make a quorum and include this client's."""
     memory, manifest = session.memory, session.manifest
     offers = session.check(
         request.statements, "keys", manifest.cohort(memory.round), manifest.quorum(memory.round)

@@ -27,7 +27,7 @@ Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Declaration(Strict):
-    """What an upload says in the clear about its sum. Other fields are for an audit to find."""
+    """What an upload says in the clear about its sum. Any other field is left for an audit to find."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -40,11 +40,18 @@ class Declaration(Strict):
 
     @property
     def event(self) -> Gaussian | None:
+        """The declared charge, or None for an upload without differential privacy."""
         return Gaussian(*self.charge) if self.charge else None
 
 
 @dataclass(frozen=True)
 class Release:
+    """How the vector for one `query` is rounded and noised.
+
+    `layout` gives its grids. `shares` is how many clients' noise adds up to all of it, and `deviation` is the
+    standard deviation of this client's share, in the vector's own units.
+    """
+
     query: Query
     layout: Layout
     shares: int
@@ -52,11 +59,12 @@ class Release:
 
     @cached_property
     def digest(self) -> bytes:
-        """What clients must agree on. It holds no float, so replicas may differ in the last bit."""
+        """A digest of the label and the grids. It holds no float, so replicas may differ in the last bit."""
         numbers = (number for grid in self.layout.grids for number in grid)
         return digest("layout", self.query.label.encode(), self.shares, *numbers)
 
     def declaration(self, scheme: Scheme) -> Fields:
+        """The fields of a `Declaration`, for an upload under this `scheme`."""
         query = self.query
         noise, rate, steps = astuple(query.charge) if query.charge else (0, 0, 0)
         return {
@@ -75,8 +83,8 @@ class Release:
         if vector.shape != (query.length,):
             raise RunError(f"{query.label}: the learner gave shape {vector.shape}, not ({query.length},)")
         for segment in query.segments:
-            index = slice(start, start := start + segment.length)
-            values, bound = vector[index], segment.bound
+            part = slice(start, start := start + segment.length)
+            values, bound = vector[part], segment.bound
             if -bound <= float(values.min(initial=0)) and float(values.max(initial=0)) <= bound:
                 continue
             if query.charge is None:
@@ -84,9 +92,9 @@ class Release:
                 raise OutOfRange(f"{query.label}: a value of {worst:g} is outside the bound of {bound:g}")
             # An error would depend on the data. Projecting onto the range never moves two vectors apart.
             vector = vector.astype(np.float64, copy=not forced)
-            within = np.clip(np.nan_to_num(vector[index], posinf=0, neginf=0), -bound, bound)
+            within = np.clip(np.nan_to_num(vector[part], posinf=0, neginf=0), -bound, bound)
             forced += int(np.count_nonzero(within != values))
-            vector[index] = within
+            vector[part] = within
         grids = self.layout.grids if self.deviation else ()
         draws = [noise.integers(grid.length, self.deviation / 2.0**grid.exponent) for grid in grids]
         return self.layout.encode(vector, draws), forced
@@ -117,7 +125,7 @@ def plan_release(query: Query, clients: int, honest: int) -> Release:
 
 
 def payload_bytes(shape: Shape, scheme: Scheme) -> int:
-    """The size of an upload's payload, and of the sum's."""
+    """The size in bytes of an upload's payload under this `scheme`, which is also that of the sum's."""
     if scheme == "ckks":
         return ckks.coefficients(shape) * ckks.COEFFICIENT_BYTES
     return shape.words * WORD.itemsize

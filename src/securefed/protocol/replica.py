@@ -17,6 +17,11 @@ from securefed.protocol.session import Session
 
 
 class Replica:
+    """Hides the vectors of a client's `learner`, and checks and opens each total before the learner sees it.
+
+    `keyring` is for ckks only. The attribute `release` describes the coming sum, and is None after the last.
+    """
+
     def __init__(
         self,
         session: Session,
@@ -45,7 +50,7 @@ class Replica:
 
     @property
     def total_bytes(self) -> int:
-        """The size of the next total."""
+        """The size in bytes of the next total's payload."""
         if self.keyring and self._session.memory.round == SETUP:
             return keysum.shape(self._session.manifest).words * WORD.itemsize
         return payload_bytes(self.release.layout.shape, self._rules.scheme) if self.release else 0
@@ -61,6 +66,7 @@ class Replica:
         return masking.pairwise(session.index, secrets, session.pad_context(self.layout))
 
     def contribute(self, masks: list[Mask]) -> Buffer:
+        """The payload of this round's upload: the learner's vector, rounded, noised and hidden by `masks`."""
         assert self.release
         self.changed = True
         tally, forced = self.release.quantise(self.learner.contribute(), self._noise)
@@ -76,7 +82,11 @@ class Replica:
     def absorb(
         self, message: Buffer, sealed: bytes, commit: Callable[[], None], *, has_uploaded: bool
     ) -> None:
-        """Check a total and move on to the next round, or pass over one that was absorbed before."""
+        """Check the total in `message` and move on to the next round. One that was absorbed is passed over.
+
+        `sealed` holds the peers' seeds for the sum of ckks keys. `commit` saves the client's state before the
+        total is used. `has_uploaded` says whether the client has made this round's upload.
+        """
         session, memory = self._session, self._session.memory
         frame = messages.read_frame(message)
         total = messages.validated(Total, frame.fields)

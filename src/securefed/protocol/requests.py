@@ -33,7 +33,7 @@ class CoordinatorState:
 def write_requests(
     manifest: Manifest, progress: CoordinatorState, store: Store, indices: list[int]
 ) -> dict[str, bytes]:
-    """Clients that need the same bytes share one copy of them."""
+    """The current request for each client in `indices`, by name. Equal requests share their bytes."""
     write, requests = cache(partial(_write, manifest, progress, store)), {}
     for index in indices:
         position = progress.positions[index]

@@ -40,12 +40,15 @@ class Memory:
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
+        """The memory whose fields were `saved`, in any format."""
         if "place" in saved:  # the index's name in format 1
             saved["index"] = saved.pop("place")
         return cls(**saved)
 
 
 class Session:
+    """A client's keys and position in a run. `hellos` are those of all clients, or empty until it joins."""
+
     def __init__(self, manifest: Manifest, memory: Memory, hellos: bytes) -> None:
         self.manifest = manifest
         self.memory = memory
@@ -55,6 +58,7 @@ class Session:
 
     @cached_property
     def exchange_key(self) -> ExchangeKey:
+        """This client's X25519 key for the whole run."""
         return ExchangeKey(self.memory.exchange_key, self.index)
 
     @cached_property
@@ -64,6 +68,7 @@ class Session:
         return self.agree(self.exchange_key, hellos, self.memory.run)
 
     def join(self, hellos: bytes) -> None:
+        """Check that all clients signed `hellos` and that this client's is fresh, and take their run id."""
         manifest, memory = self.manifest, self.memory
         signed = self._verify(hellos, "hello", manifest.digest, manifest.everyone, len(manifest.names))
         if (signed[self.index].head, signed[self.index].subject) != (memory.nonce, self.exchange_key.public):
@@ -73,6 +78,7 @@ class Session:
         self.hellos, memory.run, memory.head = hellos, run, run
 
     def agree(self, key: ExchangeKey, offers: list[Statement], run: bytes) -> dict[int, bytes]:
+        """The secret that `key` shares in this `run` with each peer's key in `offers`, by index."""
         try:
             peers = (offer for offer in offers if offer.sender != self.index)
             return {peer.sender: key.agree(peer.sender, peer.subject, run) for peer in peers}
@@ -87,7 +93,10 @@ class Session:
         least: int,
         subject: bytes | None = None,
     ) -> list[Statement]:
-        """Statements of this round by at least `least` of `members`, who saw what this client saw."""
+        """Decode and verify `statements` of this `kind` and round, by at least `least` of `members`.
+
+        Each sender must have seen the same sums as this client, and signed `subject` if that is given.
+        """
         signed = self._verify(statements, kind, self.memory.run, members, least)
         for statement in signed:
             name = self.manifest.names[statement.sender]
@@ -99,9 +108,11 @@ class Session:
         return signed
 
     def seal(self, recipient: int, subject: bytes, content: bytes) -> bytes:
+        """Encrypt `content` for the peer at index `recipient`, bound to this round and to `subject`."""
         return keys.seal(self.pair_secrets[recipient], self._box(self.index, subject), content)
 
     def unseal(self, sender: Statement, box: bytes) -> bytes:
+        """Open the `box` that came with the statement `sender`. Raises `Forgery` if it was altered."""
         try:
             return keys.unseal(
                 self.pair_secrets[sender.sender], self._box(sender.sender, sender.subject), box
@@ -111,10 +122,12 @@ class Session:
             raise Forgery(f"what {name!r} sealed for this client has been altered") from None
 
     def pad_context(self, layout: bytes) -> bytes:
+        """What this round's masks are bound to, given the digest of the sum's `layout`."""
         memory = self.memory
         return messages.pad_context(memory.run, memory.round, memory.head, layout, memory.key_set)
 
     def next_round(self, head: bytes) -> None:
+        """Move on to the next round, with `head` as the chain's head, and erase this round's keys."""
         memory = self.memory
         memory.round, memory.previous_head, memory.head = memory.round + 1, memory.head, head
         memory.next_head, memory.key_set, memory.survivors = NOTHING, NOTHING, ()
@@ -122,6 +135,7 @@ class Session:
         self.verified.clear()
 
     def erase_keys(self) -> None:
+        """Forget every secret of the run."""
         self.memory.exchange_key = b""
         self._erase_round_keys()
         for cached in ("exchange_key", "pair_secrets"):

@@ -29,6 +29,7 @@ _FAILURES = (OSError, sqlite3.Error, UnicodeDecodeError)  # SQLite's messages ma
 _DURABLE = (
     "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON; PRAGMA temp_store=MEMORY"
 )
+# The table `charter` holds the manifest.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE charter (document BLOB NOT NULL);
@@ -41,10 +42,11 @@ PRAGMA user_version = {FORMAT};
 
 
 class Store:
-    """Changes become lasting, all together, at `commit`.
+    """A party's named values and its log of messages. Changes become lasting, all together, at `commit`.
 
-    Without a path there is no log. Unless `durable`, state stays in memory and dies with the process.
-    Any thread may use a store, but its owner lets in only one at a time.
+    `path` is the SQLite file, which belongs to one `manifest`. Without a path there is no log. Unless
+    `durable`, the values stay in memory and die with the process. Any thread may use a store, but its owner
+    lets in only one at a time.
     """
 
     def __init__(self, path: Path | None, manifest: Manifest, *, durable: bool) -> None:
@@ -59,6 +61,7 @@ class Store:
             self._open(path)
 
     def get(self, key: str) -> bytes | None:
+        """The value under `key`, or None. A value that does not match its checksum raises `RunError`."""
         if not self.durable:
             return self._memory.get(key)
         if key not in self._index:
@@ -77,6 +80,7 @@ class Store:
         return value
 
     def put(self, key: str, value: bytes) -> None:
+        """Store `value` under `key`, in place of any earlier one."""
         if not self.durable:
             self._memory[key] = value
             return
@@ -87,6 +91,7 @@ class Store:
         self._index[key] = [zlib.crc32(piece) for piece in pieces]
 
     def delete(self, key: str) -> None:
+        """Remove the value under `key`, if there is one."""
         self._memory.pop(key, None)
         for number in range(len(self._index.pop(key, ()))):
             self._execute("DELETE FROM state WHERE key = ?", _row_key(key, number))
@@ -113,6 +118,7 @@ class Store:
         return rows
 
     def commit(self) -> None:
+        """Write all changes to disk. Raises `RunError` if another process has written to the file."""
         if self.durable and self._in_transaction():
             if self._outside_commits() != self._opened_at:
                 self.rollback()
@@ -122,6 +128,7 @@ class Store:
             self._committed = dict(self._index)
 
     def rollback(self) -> None:
+        """Drop the changes since the last commit, if the store is durable."""
         if self.durable:
             self._index = dict(self._committed)
             if self._in_transaction():
@@ -138,7 +145,7 @@ class Store:
                 )
 
     def close(self) -> None:
-        """Closing a durable store drops what was not committed, as a crash would."""
+        """Close the file. A durable store drops what was not committed, as a crash would."""
         if self._db and not self._closed:
             with closing(self._db):
                 try:

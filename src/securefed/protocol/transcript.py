@@ -53,7 +53,11 @@ class Verified:
 
 @dataclass(frozen=True)
 class RecordComparison:
-    """Rounds and kinds of a site's messages. A message that was lost on its way is `absent` too."""
+    """How a site's own record of its messages compares with the transcript.
+
+    `matching` counts those that agree. `differing` and `absent` give the round and kind of those that the
+    transcript has in another form, or lacks. A message that was lost on its way is `absent` too.
+    """
 
     matching: int
     differing: tuple[tuple[int, str], ...]
@@ -61,6 +65,8 @@ class RecordComparison:
 
 
 class Transcript:
+    """Reads and checks the transcript in a coordinator's `folder`. It changes nothing there."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / COORDINATOR_FILE
         with read_only(self._path) as (_, document):
@@ -70,7 +76,10 @@ class Transcript:
                 raise InputError(f"{self._path} is damaged: it does not hold a valid manifest") from None
 
     def entries(self, kind: str | None = None, *, payloads: bool = True) -> Iterator[Entry]:
-        """The messages by round, and within it as they arrived. One that cannot be decoded is refused."""
+        """The messages by round, and within it as they arrived. One that cannot be decoded is refused.
+
+        `kind` selects the messages of one kind. With `payloads=False` their payloads are not read.
+        """
         return (self._entry(*row) for row in _rows(self._path, kind, payloads=payloads))
 
     def classes(self, entry: Entry) -> dict[str, FieldClass]:
@@ -196,7 +205,8 @@ class _Chain:
             raise Replay("a client signed another manifest than the transcript's")
         if len(hellos) == len(manifest.names):
             self.run = self.head = messages.run_id(manifest, [hellos[index] for index in manifest.everyone])
-            self.round += manifest.rules.scheme != "ckks"  # whose set-up ends with a sum of keys
+            if manifest.rules.scheme != "ckks":  # whose set-up ends with a sum of keys
+                self.round += 1
         for statement in (statement for of_kind in signed.values() for statement in of_kind.values()):
             if (statement.run, statement.head) != (self.run, self.head):
                 raise Fork(

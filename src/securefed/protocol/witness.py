@@ -15,7 +15,10 @@ PRAGMA user_version = {FORMAT};
 
 
 class Witness:
-    """Stops a folder that was copied, or restored from a backup, from contradicting what it did before."""
+    """Stops a `folder` that was copied, or restored from a backup, from contradicting what it did before.
+
+    `path` is the witness's own SQLite file, which must lie outside that folder.
+    """
 
     def __init__(self, path: Path, folder: Path | None) -> None:
         if folder and path.resolve().is_relative_to(folder.resolve()):
@@ -34,9 +37,10 @@ class Witness:
             raise InputError(f"{path}: {error}") from None
 
     def note(self, nonce: bytes, round: int, kind: str, digest: bytes) -> None:
-        """Record a reply before it leaves, or a "total" before it is used.
+        """Record the `digest` of a reply before it leaves, or of a "total" before it is used.
 
-        The client's nonce names its part in one run.
+        The client's `nonce` names its part in one run. Raises `SetBack` if that part already has another
+        digest for this `round` and `kind`.
         """
         key = nonce, round, kind
         try:

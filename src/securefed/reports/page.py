@@ -23,6 +23,7 @@ _DRAWING = threading.Lock()  # all of matplotlib's figures share one formula par
 
 
 def number(value: float) -> str:
+    """`value` for a table: whole if it is an integer or has four to nine digits, else to four digits."""
     if isinstance(value, int) or 1000 <= abs(value) < 1e9:
         return f"{value:,.0f}"
     return f"{value:#.4g}"
@@ -36,6 +37,7 @@ def literal(text: str) -> str:
 def panels(
     count: int, *, columns: int = 4, size: tuple[float, float] = (2.9, 2.7)
 ) -> tuple[Figure, list[Axes]]:
+    """A figure with `count` panels, in rows of `columns`. `size` is a panel's width and height in inches."""
     columns = min(count, columns)
     rows = -(-count // columns)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
@@ -47,6 +49,7 @@ def panels(
 
 
 def image(figure: Figure, kind: str = "png") -> bytes:
+    """The bytes of `figure` as a file of this `kind`, such as "png" or "svg"."""
     buffer = io.BytesIO()
     with _DRAWING:
         figure.savefig(buffer, format=kind, dpi=130)
@@ -54,6 +57,7 @@ def image(figure: Figure, kind: str = "png") -> bytes:
 
 
 def render(template: str, **values: Any) -> str:
+    """The page that the named `template` makes of `values`, whose text is escaped."""
     environment = Environment(
         loader=PackageLoader("securefed.reports"), autoescape=True, undefined=StrictUndefined
     )

@@ -15,7 +15,14 @@ MOST_FEATURES = 15
 def run_report(
     summary: dict[str, Any], predictions: pd.DataFrame, curves: dict[str, dict[str, list[float]]], plan: str
 ) -> str:
-    """`summary` is the content of result.json."""
+    """The HTML page of one run.
+
+    Args:
+        summary: the content of result.json.
+        predictions: a table with the columns client, asset, age, rul and truth.
+        curves: each client's losses by round, for each kind of loss.
+        plan: the text of plan.toml.
+    """
     clients = [] if predictions.empty else list(predictions.groupby("client", sort=False))
     shown = clients[:MOST_CLIENTS]
     scored = [(name, rows.dropna(subset="truth")) for name, rows in shown if rows["truth"].notna().any()]

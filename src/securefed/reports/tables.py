@@ -7,6 +7,6 @@ FORMULA = r"^(?=[=+\-@\t\r])(?!-\d+(\.\d+)?\Z)"
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """A leading apostrophe keeps a name such as `=A1` text."""
+    """`table` as CSV. A leading apostrophe keeps a name such as `=A1` text."""
     guarded = table.replace(FORMULA, "'", regex=True)
     return str(guarded.to_csv(index=False, lineterminator="\n"))

@@ -26,7 +26,16 @@ Tap = Callable[[str, bytes, bytes], None]  # sees a client's name, the request a
 
 @dataclass(frozen=True)
 class Summary:
-    """Bytes are summed over the clients. `forced` counts private values that were forced into range."""
+    """What a run took.
+
+    Args:
+        rounds: the number of secure sums.
+        exchanges: how often the coordinator sent requests and got replies.
+        uploaded: the bytes that all clients together sent.
+        downloaded: the bytes that all clients together received.
+        charges: for each client's name, the privacy charge of each of its uploads.
+        forced: how many values of private sums were forced into range.
+    """
 
     rounds: int
     exchanges: int
@@ -51,11 +60,19 @@ class _SharedIdentity(PublicIdentity):
 
 
 class Simulation:
-    """A coordinator and its clients, with fresh identities, to be driven one exchange at a time.
+    """A coordinator and its clients in one process, to be driven one exchange at a time.
 
-    `learners` has what `open_client` takes for each client: by default, a learner.
-    `on_round` is called once for each round, after the exchange in which clients first absorb its total.
-    Without `share_checks`, the parties share no work: each takes the time it would on its own machine.
+    Args:
+        rules: the settings of secure aggregation.
+        learners: for each client's name, what `open_client` takes: by default, a learner.
+        open_client: builds a client, from the arguments of `ProtocolClient`.
+        plan: the JSON that goes into the manifest.
+        folder: where the parties leave their records, if anywhere.
+        noise: gives the source of noise for a client's name.
+        on_round: called once for each round, after the exchange in which clients first absorb its total.
+        tap: called with a client's name, each request to it, and its reply.
+        identities: the clients' keys by name, in place of fresh ones.
+        share_checks: if false, the parties share no work, so each takes the time it would on its own machine.
     """
 
     def __init__(
@@ -123,7 +140,8 @@ class Simulation:
                 client.error.add_note(f"at the client {name!r}")
                 raise client.error
             coordinator.receive(reply)
-        self._exchanges += bool(reached)
+        if reached:
+            self._exchanges += 1
         while query := self._absorbed.get(self._reported):
             if self._on_round:
                 self._on_round(self._reported, query)
@@ -131,6 +149,7 @@ class Simulation:
         return bool(reached) or coordinator.move_on()
 
     def run(self, away: Away | None = None) -> Summary:
+        """Run to the end, without the clients that are `away`. Raises `RunError` if too many are."""
         while self.exchange(away):
             pass
         coordinator = self.coordinator
@@ -159,7 +178,10 @@ def simulate(
 
 
 def run_alone(learner: Learner, *, noise: Noise | None = None, on_round: OnRound | None = None) -> Summary:
-    """The same rounding and noise with nobody else in the sum. The charges stand under the name "alone"."""
+    """Run `learner` with the same rounding and noise as in a federation, but with nobody else in the sum.
+
+    The summary has its charges under the name "alone".
+    """
     noise, rounds, forced = noise or Noise(), 0, 0
     charges = []
     while (query := learner.describe()) is not None:

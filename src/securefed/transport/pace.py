@@ -11,11 +11,15 @@ PIECE_BYTES = 2**16
 
 
 def pieces(content: bytes, size: int = PIECE_BYTES) -> Iterator[bytes]:
+    """`content` in pieces of at most `size` bytes."""
     return (content[start : start + size] for start in range(0, len(content), size))
 
 
 def shorten_queue(connection: socket.socket) -> None:
-    """The system would queue megabytes, and a sender that waits for them to leave would see a stall."""
+    """Keep the system's queue of unsent bytes for `connection` short.
+
+    It would otherwise hold megabytes, and a sender that waits for them to leave would see a stall.
+    """
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * PIECE_BYTES)
 
 

@@ -21,6 +21,8 @@ from securefed.transport.inprocess import Simulation, Summary
 
 @dataclass(frozen=True)
 class SecureSum:
+    """The outcome of `secure_sum`."""
+
     total: Vector  # over the clients that stayed, in the shape of one vector
     uploads: list[bytes]  # the message in which each of them sent its vector
     traffic: Summary
@@ -60,9 +62,16 @@ def secure_sum(
 ) -> SecureSum:
     """Add one vector for each client: a whole run of one round, with all parties in this process.
 
-    No entry may exceed `bound` in size. Each is rounded to a step of about clients * bound / 2^30, or of
-    at most `precision`. The clients at the indices in `drop` vanish at the worst moment: after their peers
-    have masked against them, and before they upload.
+    Args:
+        vectors: one array, tensor or list of numbers for each client, all of one shape.
+        scheme: how they are hidden: "mask", "ckks", or "plain", which hides nothing.
+        bound: no entry may exceed it in size.
+        precision: the largest step to which entries may be rounded. Without it the step is about clients *
+            bound / 2^30.
+        dropouts: how many clients the sum may go without.
+        drop: the indices of the clients that vanish, at the worst moment: after their peers have masked
+            against them, and before they upload.
+        colluders: how many clients may side with the coordinator.
     """
     try:
         # A single sum has no other sum to be compared with, so dropouts expose nobody.

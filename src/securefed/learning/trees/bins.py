@@ -25,10 +25,11 @@ def _stride(sum_index: int) -> int:
 
 
 class Quantiles(Findings):
-    """Finds each quantile's leading bits, four a sum, by counting the rows below each way to go on.
+    """Finds the edges of `bins` bins for each column of `features`, which is [rows, features].
 
-    That needs no range, and the edges depend on the pooled rows alone. It stops at three digits, so that
-    an edge is no copy of somebody's value.
+    Each sum settles four more leading bits of every edge, by counting the rows below each of the possible
+    continuations. That needs no range, and the edges depend on the pooled rows alone. It stops at three
+    digits, so that an edge is no copy of somebody's value.
     """
 
     def __init__(self, features: NDArray[np.float32], bins: int) -> None:
@@ -64,7 +65,7 @@ class Quantiles(Findings):
 
 
 def private_quantiles(features: NDArray[np.float32], bins: int, sums: ClippedSums) -> OneSum:
-    """Quantiles read off one noisy histogram of each feature."""
+    """A learner that reads the edges of `bins` bins off one noisy histogram of each of the `features`."""
     width, cells = features.shape[1], len(PUBLIC_EDGES) - 1
     places = PUBLIC_EDGES[1:-1].searchsorted(features) + cells * np.arange(width)
 

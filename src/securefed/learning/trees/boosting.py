@@ -30,8 +30,10 @@ class LabelledRows(NamedTuple):
 
 
 class Boosting(Findings, ABC):
-    """Trees are complete, with node i above 2i + 1 and 2i + 2. A node that does not split sends all rows to
-    the first of them, so that neither the size nor the number of the sums depends on the data.
+    """Grows trees on a client's `rows`, whose features are binned at `edges`: [features, bins - 1].
+
+    Trees are complete, with node i above 2i + 1 and 2i + 2. A node that does not split sends all rows to the
+    first of them, so that neither the size nor the number of the sums depends on the data.
     """
 
     nodes: NDArray[np.intp]  # where each row is, counted within the level
@@ -56,7 +58,8 @@ class Boosting(Findings, ABC):
     def _query(self) -> Query: ...
 
     @abstractmethod
-    def contribute(self) -> Vector: ...
+    def contribute(self) -> Vector:
+        """This client's histograms of residuals and of rows, for the current level."""
 
     @abstractmethod
     def _histograms(self, total: Vector) -> Vector:

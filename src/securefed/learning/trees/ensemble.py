@@ -23,10 +23,12 @@ class Ensemble(NamedTuple):
     gain: NDArray[np.float64]  # the fall in squared error that a node's split gave
 
     def tensors(self) -> Tensors:
+        """The arrays under the names that they have in a model file."""
         return {PREFIX + name: np.ascontiguousarray(array) for name, array in self._asdict().items()}
 
     @classmethod
     def found_in(cls, learnt: Tensors) -> Self | None:
+        """The trees among a model's `learnt` arrays, or None if it has none."""
         if PREFIX + "roots" not in learnt:
             return None
         ensemble = cls(*(learnt[PREFIX + name] for name in cls._fields))
@@ -36,6 +38,7 @@ class Ensemble(NamedTuple):
         return ensemble
 
     def predict(self, rows: NDArray[np.float32]) -> NDArray[np.float64]:
+        """The prediction for each of `rows`, which is [rows, features]."""
         blocks = np.array_split(rows, len(rows) * len(self.roots) // PAIRS_A_BLOCK + 1)
         return np.concatenate([self.value[self._leaves(block)].sum(axis=1) for block in blocks])
 
@@ -49,7 +52,7 @@ class Ensemble(NamedTuple):
                 return nodes
 
     def importance(self, width: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """Each feature's share of all gain, and the number of splits on it."""
+        """For each of `width` features, its share of all gain and the number of splits on it."""
         splits = self.children[:, 0] != self.children[:, 1]
         gain = np.bincount(self.feature[splits], self.gain[splits], width)
         return gain / (gain.sum() or 1), np.bincount(self.feature[splits], minlength=width)

@@ -45,7 +45,8 @@ class ExactBoosting(Boosting):
 
     @property
     def _size(self) -> int:
-        return 2 ** (self.level - self._halved) * self.width * self.settings.bins
+        nodes = 2 ** (self.level - 1) if self._halved else 2**self.level
+        return nodes * self.width * self.settings.bins
 
     def _query(self) -> Query:
         return Query("histogram", (Segment(self._size, MAX_ROWS, GRID), Segment(self._size, MAX_ROWS, 1.0)))
@@ -57,7 +58,8 @@ class ExactBoosting(Boosting):
             block = rows[start : start + BLOCK_ROWS]
             # One pass gives both sums: a block's count stays exact in the bits above its residuals.
             packed = np.rint(self.residuals.take(block) / GRID) * GRID + 4 * BLOCK_ROWS
-            cells = self.cells(block, self.nodes.take(block) >> self._halved)
+            nodes = self.nodes.take(block)
+            cells = self.cells(block, nodes >> 1 if self._halved else nodes)
             sums = np.bincount(cells.ravel(), packed.repeat(self.width), self._size)
             counts = np.rint(sums / (4 * BLOCK_ROWS))
             histograms[0] += sums - counts * (4 * BLOCK_ROWS)
@@ -130,7 +132,10 @@ def check_tree_settings(settings: TreeSettings, privacy: Privacy | None, feature
 def tree_learner(
     rows: LabelledRows, settings: TreeSettings, budget: Budget | None, *, subtract: bool = True
 ) -> Trainer:
-    """Bins, then trees. `subtract` says that the same clients are in every sum."""
+    """A learner that finds the bins of `rows` and then grows the trees, privately if there is a `budget`.
+
+    `subtract` says that the same clients are in every sum, which halves most sums without privacy.
+    """
     if budget is None:
         if len(rows.features) > MAX_ROWS:
             raise InputError(f"trees take at most {MAX_ROWS:,} rows from a client: lower training.rows")

@@ -21,6 +21,8 @@ MOST_NAMED = 3  # sensors in one cause
 
 @dataclass(frozen=True, eq=False)
 class Examined:
+    """An asset's record, with what the `Examiner` found wrong in it."""
+
     asset: Asset  # with each stuck reading treated as a gap
     faults: NDArray[np.object_]  # for each row the cause, or "" if its prediction is sound
     doubt: str  # what the record cannot show, or ""
@@ -40,9 +42,11 @@ class Examiner:
 
     @property
     def period(self) -> float:
+        """The time by which gaps are judged: the horizon, or the site's median life if that is shorter."""
         return self.profile.period if self.profile else self.plan.data.horizon
 
     def examine(self, asset: Asset) -> Examined:
+        """Find the rows of `asset` at which a prediction would be wrong, and the cause for each."""
         faults, doubts = np.full(len(asset), "", object), []
         if self.plan.training.model != "km":  # which goes by age alone
             frozen = frozen_readings(asset, self.profile)
@@ -63,7 +67,9 @@ class Examiner:
         """Wear counts from a record's first row, so the last rows of a dying asset look like a new one."""
         profile, data = self.profile, self.plan.data
         # The time column of a built-in data set is known to be an age.
-        start = profile.start if profile else 0.0 if self.plan.name in BUILT_IN else np.nan
+        start = 0.0 if self.plan.name in BUILT_IN else np.nan
+        if profile:
+            start = profile.start
         first = np.inf if data.time_unit else asset.stamps[0]
         remedy = "give its earlier rows, or --whole-histories if there are none"
         if not np.isnan(start):

@@ -18,7 +18,10 @@ COMMON = 0.9  # a quantile over assets, so that a few faulty training records se
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """Times are in the horizon's unit, and each array has an entry for each sensor."""
+    """What is usual in a site's training records.
+
+    Times are in the horizon's unit, and each array has an entry for each sensor.
+    """
 
     period: float  # the horizon, or the median life if that is shorter
     start: float  # the time at which all records start, or NaN if they start at different times
@@ -30,6 +33,7 @@ class Profile:
 
     @classmethod
     def of(cls, assets: list[Asset], data: Data) -> Self:
+        """The profile of a site's training `assets`, under the plan's `data` table."""
         lives = [asset.age[-1] for asset in assets if asset.failed and len(asset) > 1]
         period = min(data.horizon, float(np.median(lives or data.horizon)))
         # Timestamps that agree only show that a test began on one day.
@@ -48,11 +52,13 @@ class Profile:
         )
 
     def tensors(self) -> Tensors:
+        """The profile as named arrays, for its file."""
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "wear"}
         return {name: np.asarray(own) for name, own in (own | (vars(self.wear) if self.wear else {})).items()}
 
     @classmethod
     def from_tensors(cls, tensors: Tensors) -> Self:
+        """The profile that gave these `tensors`."""
         values: dict[str, Any] = {
             name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()
         }

@@ -49,6 +49,7 @@ class Wear:
         return replace(wear, weights=np.ascontiguousarray(weights), limits=np.maximum(limits, LEAST_LIMIT))
 
     def starts_worn(self, asset: Asset) -> bool:
+        """Whether the first readings of `asset` are past the limit of a new one, on either scale."""
         return bool((self._departures(asset, slice(ROWS)) @ self.weights > self.limits).any())
 
     def _departures(self, asset: Asset, rows: slice) -> NDArray[np.float64]:

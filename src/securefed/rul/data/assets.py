@@ -33,6 +33,10 @@ def read_assets(source: Source, data: Data, *, role: Role) -> tuple[list[Asset],
 def read_records(
     source: Source, data: Data, role: Role, *, listed: bool | None = None, title: str = "the DataFrame"
 ) -> Records:
+    """The columns of `source` that the plan's `data` table names, checked and sorted for this `role`.
+
+    `listed` says whether the plan itself lists the features. `title` names a DataFrame in errors.
+    """
     _check_plan(data, role)
     if not isinstance(source, str | Path | pd.DataFrame):
         raise InputError(f"{title} should be a path or a DataFrame, not {type(source).__name__}")
@@ -45,6 +49,10 @@ def read_records(
 
 
 def to_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
+    """The assets in `records`, and notes for their owner.
+
+    A training feature that gives the label away is refused. Test assets without a label are left out.
+    """
     assets, notes = unchecked_assets(records)
     if records.role == "train":
         for feature, what in leaking_features(assets).items():
@@ -65,6 +73,7 @@ def to_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
 
 
 def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
+    """Like `to_assets`, but every asset is kept, and no feature is refused for giving the label away."""
     starts, ends = records.starts[:-1], records.starts[1:]
     stamps, age = _time(records)
     failed = _failed(records, age)

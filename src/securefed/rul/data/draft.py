@@ -36,6 +36,8 @@ _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Draft:
+    """The outcome of `draft_plan`."""
+
     plan: Plan
     text: str  # the plan file
     notes: tuple[str, ...]  # what was guessed, and what the plan will make public
@@ -54,8 +56,18 @@ def draft_plan(
 ) -> Draft:
     """Write a plan with one client for each of `paths` to the new file `out`. What is not given is guessed.
 
-    A path is a table, a folder with a table for each asset, or a folder that holds `train` and `test`.
     The plan's `drafted` names the values that came from the data, and must be deleted to deploy it.
+
+    Args:
+        paths: for each client a table, a folder with a table for each asset, or a folder that holds `train`
+            and `test`.
+        out: the plan file to write, which must not exist.
+        asset: the column that names the asset.
+        time: the column with each row's time.
+        failed: the column that says which assets failed, if some still run.
+        time_unit: for a column of timestamps, the unit of the horizon: seconds, minutes, hours or days.
+        horizon: the longest remaining life to predict, in the time column's unit or in `time_unit`.
+        epsilon: turns differential privacy on, with this budget.
     """
     out = Path(out)
     if out.exists():
@@ -105,7 +117,9 @@ def draft_plan(
     text = "\n[[clients]]\n".join([heading + tomli_w.dumps(content), *map(tomli_w.dumps, clients)])
     if epsilon is None:
         text += "\n# For differential privacy:\n# [privacy]\n# epsilon = 3\n"
-    public = [f"horizon = {data['horizon']:g}", f"assets = {size}", *["the bin edges"] * ("bins" in data)]
+    public = [f"horizon = {data['horizon']:g}", f"assets = {size}"]
+    if "bins" in data:
+        public.append("the bin edges")
     notes.append(
         f"the plan will be published, with the column names, {', '.join(public)}: "
         "check them, and delete the line `drafted` before you deploy it"

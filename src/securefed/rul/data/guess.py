@@ -24,6 +24,7 @@ MAX_REGIMES = 12
 
 
 def named(names: Sequence[str], pattern: str) -> str | None:
+    """The first of `names` that matches the regular expression `pattern`, whatever its letter case."""
     return next((name for name in names if re.fullmatch(pattern, key(name))), None)
 
 

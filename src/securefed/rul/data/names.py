@@ -31,4 +31,5 @@ def natural(name: str) -> list[str]:
 
 
 def names_a_label(name: str) -> bool:
+    """Whether a column's `name` says that it holds the remaining life, or something that gives it away."""
     return bool(_LIKE_A_LABEL.search(key(name)))

@@ -51,6 +51,8 @@ FEATURES = (
 
 @dataclass(frozen=True)
 class Load:
+    """The pulses of a test: their current in `amperes`, and their length in `seconds_on`."""
+
     amperes: float
     seconds_on: float = 10
 

@@ -14,6 +14,8 @@ TIMEOUT_SECONDS = 20
 
 @dataclass(frozen=True)
 class PublicData:
+    """A data set in one `file`, with its hexadecimal `sha256` and the `urls` that serve it."""
+
     folder: str  # its name under $SECUREFED_DATA and in the cache
     file: str
     sha256: str

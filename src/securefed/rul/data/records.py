@@ -21,7 +21,11 @@ MAX_REGIME_LABELS = 100
 
 
 class Records:
-    """Each array of `columns` has an entry for every row, and NaN for a gap. A regime's gap is 0 or NaN."""
+    """All rows of the `tables` of one source, read by the plan's `data` table for this `role`.
+
+    Each array of `columns` has an entry for every row, and NaN for a gap. A regime's gap is 0 or NaN. With
+    `folder`, the tables are a folder's files, whose names may name the assets.
+    """
 
     def __init__(
         self, tables: Iterable[Sheet], data: Data, role: Role, *, folder: bool, listed: bool
@@ -62,6 +66,7 @@ class Records:
         return f"{table.source}, row {table.rows[row]}"
 
     def refuse(self, bad: NDArray[np.bool_], column: str, cause: str) -> None:
+        """Raise an error with this `cause` about `column` in the first row where `bad` is true, if any."""
         if bad.any():
             row = int(bad.argmax())
             asset = self.names[int(np.searchsorted(self.starts, row, "right")) - 1]
@@ -78,7 +83,9 @@ class Records:
             raise table.header_error(
                 f"column {label!r} is a label, not a feature: leave it out of data.features"
             )
-        for name in [] if listed or self.role != "train" else self._extra(table):
+        if listed or self.role != "train":
+            return
+        for name in self._extra(table):
             if not cells.holds_words(table, name):
                 raise table.header_error(
                     f"{name!r} is no sensor in the first training file: list data.features"

@@ -27,5 +27,6 @@ def regime_codes(settings: Sequence[NDArray[Any]], data: Data, rows: int) -> NDA
 
 
 def label_hashes(labels: Sequence[str]) -> NDArray[np.uint64]:
+    """A 64-bit hash of each regime's label, which is the same at every client."""
     digests = b"".join(hashlib.sha256(json.dumps(label).encode()).digest()[:8] for label in labels)
     return np.frombuffer(digests, "<u8")

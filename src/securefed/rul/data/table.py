@@ -21,6 +21,7 @@ MAX_FILES = 100_000
 
 
 def check_size(source: str, *, size: int = 0, rows: int = 0, columns: int = 0, files: int = 0) -> None:
+    """Refuse a `source` that passes any limit. `size` is in bytes."""
     for what, count, limit in (
         ("bytes", size, MAX_BYTES),
         ("rows", rows, MAX_ROWS),
@@ -34,6 +35,8 @@ def check_size(source: str, *, size: int = 0, rows: int = 0, columns: int = 0, f
 
 @dataclass
 class Sheet:
+    """The cells of one file or DataFrame, which errors call `source`. `sheet[name]` is a column."""
+
     source: str
     names: list[str]  # as written, and empty for a column without one
     columns: list[Any]  # Arrow arrays; text has no spaces around it
@@ -83,6 +86,7 @@ class Sheet:
         return self.columns[self.place(name)]
 
     def place(self, name: str) -> int:
+        """The index of the column `name`. Raises `InputError` unless there is exactly one."""
         places = self._places.get(key(name))
         if not places:
             known = ", ".join(repr(name) for name in self.names if name)
@@ -92,9 +96,11 @@ class Sheet:
         return places[0]
 
     def header_error(self, cause: str) -> InputError:
+        """An error that gives `cause`, and points to the header row."""
         return InputError(f"{self.source}{f', row {self.header_row}' if self.header_row else ''}: {cause}")
 
     def where(self, index: int, name: str) -> str:
+        """The source, row and column of the cell at `index` in column `name`, for an error."""
         return f"{self.source}, row {self.rows[index]}, column {self.names[self.place(name)]!r}"
 
     def refuse(self, bad: Any, name: str, cause: str) -> None:
@@ -107,4 +113,5 @@ class Sheet:
 
 
 def is_text(column: Any) -> bool:
+    """Whether an Arrow `column` holds strings."""
     return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))

@@ -27,6 +27,7 @@ def _matches(cells: Any, pattern: str) -> NDArray[np.bool_]:
 
 
 def holds_timestamps(table: Sheet, name: str) -> bool:
+    """Whether column `name` holds dates: by its type, or in at least half of its first 100 cells."""
     column = table[name]
     if is_text(column):
         return bool(_matches(column[:100], _TIMESTAMP).mean() >= 0.5)
