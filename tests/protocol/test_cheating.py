@@ -44,7 +44,7 @@ def test_every_drill_ends_in_its_named_refusal(rules, clients, skipped):
 
 
 def trusting_check(session, statements, *arguments):
-    return session._read(statements)
+    return messages.read_statements(statements, session.manifest)
 
 
 def forgetful(accept):
