@@ -3,31 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from securefed.errors import InputError, RunError, SecureFedError
-
-if TYPE_CHECKING:
-    from securefed.audit.review import audit
-    from securefed.crypto.identity import Identity
-    from securefed.dp.ledger import Ledger, Policy
-    from securefed.embedding.agreement import Agreement
-    from securefed.embedding.client import Client
-    from securefed.embedding.coordinator import Coordinator
-    from securefed.experiments.folder import load
-    from securefed.experiments.run import run
-    from securefed.experiments.sweep import sweep
-    from securefed.rul.data.draft import draft_plan
-    from securefed.rul.plan import Plan
-    from securefed.transport.secure_sum import secure_sum
-
 # Each name is imported when first used, so that importing the package loads neither torch nor pandas.
 _HOMES = {
     "Agreement": "embedding.agreement",
     "Client": "embedding.client",
     "Coordinator": "embedding.coordinator",
     "Identity": "crypto.identity",
+    "InputError": "errors",
     "Ledger": "dp.ledger",
-    "Policy": "dp.ledger",
     "Plan": "rul.plan",
+    "Policy": "dp.ledger",
+    "RunError": "errors",
+    "SecureFedError": "errors",
+    "audit": "audit",
     "draft_plan": "rul.data.draft",
     "load": "experiments.folder",
     "run": "experiments.run",
@@ -35,33 +23,31 @@ _HOMES = {
     "sweep": "experiments.sweep",
 }
 
-__all__ = [
-    "Agreement",
-    "Client",
-    "Coordinator",
-    "Identity",
-    "InputError",
-    "Ledger",
-    "Plan",
-    "Policy",
-    "RunError",
-    "SecureFedError",
-    "audit",
-    "draft_plan",
-    "load",
-    "run",
-    "secure_sum",
-    "sweep",
-]
+if TYPE_CHECKING:
+    from securefed.audit.review import audit as audit
+    from securefed.crypto.identity import Identity as Identity
+    from securefed.dp.ledger import Ledger as Ledger
+    from securefed.dp.ledger import Policy as Policy
+    from securefed.embedding.agreement import Agreement as Agreement
+    from securefed.embedding.client import Client as Client
+    from securefed.embedding.coordinator import Coordinator as Coordinator
+    from securefed.errors import InputError as InputError
+    from securefed.errors import RunError as RunError
+    from securefed.errors import SecureFedError as SecureFedError
+    from securefed.experiments.folder import load as load
+    from securefed.experiments.run import run as run
+    from securefed.experiments.sweep import sweep as sweep
+    from securefed.rul.data.draft import draft_plan as draft_plan
+    from securefed.rul.plan import Plan as Plan
+    from securefed.transport.secure_sum import secure_sum as secure_sum
+else:
+    __all__ = list(_HOMES)
 
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = import_module(f"{__name__}.{_HOMES[name]}")
+        return home if name == "audit" else getattr(home, name)  # That package can be called.
 
-def __getattr__(name: str) -> Any:
-    if name == "audit":  # a package that can be called
-        return import_module(f"{__name__}.audit")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__
