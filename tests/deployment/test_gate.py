@@ -25,7 +25,7 @@ from slow_lines import open_hub
 
 from securefed.crypto.identity import Identity
 from securefed.errors import InputError
-from securefed.transport.flower import envelope, gate, relay, supernode
+from securefed.transport.flower import adapter, envelope, gate, relay, supernode
 from securefed.transport.flower.superlink import superlink
 from securefed.transport.flower.supernode import Connection, Disconnected
 from securefed.transport.flower.tls import client_context
@@ -41,7 +41,7 @@ def hub(tmp_path_factory):
     with superlink({"plant": member.public}, key_file, "127.0.0.1", port) as link:
         yield SimpleNamespace(
             link=link,
-            state=link._state,
+            state=link.fleet._state,
             key=own.public,
             member=member,
             address=address,
@@ -73,14 +73,14 @@ def test_only_five_fleet_routes_exist_even_for_a_member(hub):
     assert {"/v1/control/start-run", "/v1/control/register-node", "/v1/fleet/get-fab"} < set(routes)
     routes += ["/docs", "/openapi.json", "/health", "/v1/fleet/pull-messages/%2e%2e/%2e%2e/control/list-runs"]
     with hub.connect() as connection, httpx.Client(verify=client_context(hub.key)) as stranger:
-        for http in (stranger, connection._fleet._client):
+        for http in (stranger, connection._fleet.http):
             answers = {
                 http.post(f"https://{hub.address}{path}", headers=PROTOBUF).status_code for path in routes
             }
             assert answers == {404}
         with pytest.raises(httpx.HTTPStatusError, match="404"):
             request = ActivateNodeRequest()
-            connection._fleet._unary_unary(
+            connection._fleet._api._unary_unary(
                 path="/v1/control/list-runs", rpc_method="", request=request, response_type=type(request)
             )
 
@@ -89,7 +89,7 @@ def test_behind_the_gate_is_no_control_api_but_flowers_node_authentication(hub, 
     control = "/v1/control/list-runs"
     assert TestClient(create_app()).post(control, headers=PROTOBUF).status_code == 200  # a stock SuperLink
 
-    monkeypatch.setattr(gate.Gate, "__call__", lambda self, *call: self._superlink(*call))
+    monkeypatch.setattr(gate.Gate, "__call__", lambda self, *call: self._relay.fleet.app(*call))
     with httpx.Client(base_url=f"https://{hub.address}", verify=client_context(hub.key)) as stranger:
         assert stranger.post(control, headers=PROTOBUF).status_code == 404
         assert stranger.post(gate.PULL, headers=PROTOBUF).status_code == 401
@@ -115,10 +115,10 @@ def test_an_unlisted_node_is_refused_and_not_registered(hub):
 def test_a_members_public_headers_do_not_open_its_requests(hub):
     with hub.connect() as connection, httpx.Client(verify=client_context(hub.key)) as stranger:
         headers = {
-            envelope.MEMBER_HEADER: connection._fleet._client.headers[envelope.MEMBER_HEADER],
-            "flwr-public-key": b64encode(connection._key).decode(),
+            envelope.MEMBER_HEADER: connection._fleet.http.headers[envelope.MEMBER_HEADER],
+            "flwr-public-key": b64encode(connection._fleet.key).decode(),
         }
-        body = PullMessagesRequest(node=connection._node).SerializeToString()
+        body = PullMessagesRequest(node=connection._fleet.node).SerializeToString()
         url = f"https://{hub.address}{gate.PULL}"
         assert stranger.post(url, headers=headers | PROTOBUF, content=body).status_code == 401
         assert stranger.post(url, headers=headers | PROTOBUF, content=bytes(5000)).status_code == 413
@@ -141,8 +141,10 @@ def test_a_foreign_app_is_neither_fetched_nor_answered(hub, monkeypatch, message
     """This coordinator has opened every route, and its run has an app for nodes to fetch."""
     routes, handled, admit, fab = [], [], gate.Gate._admit, b"an app"
 
+    question = adapter.question
+
     def foreign(*arguments):
-        message = envelope.question(*arguments)
+        message = question(*arguments)
         message.metadata.message_type = message_type
         hub.state.run_ids[message.metadata.run_id].run.fab_hash = hub.state.store_fab(
             Fab(hashlib.sha256(fab).hexdigest(), fab, {})
@@ -155,7 +157,7 @@ def test_a_foreign_app_is_neither_fetched_nor_answered(hub, monkeypatch, message
 
     monkeypatch.setattr(gate, "ROUTES", [path for _, path in PROTOBUF_REQUEST_TYPES])
     monkeypatch.setattr(gate.Gate, "_admit", watch)
-    monkeypatch.setattr(relay, "question", foreign)
+    monkeypatch.setattr(adapter, "question", foreign)
     with hub.connect() as connection:
         hub.link.offer({"plant": b"train on this"})
         connection.exchange(handled.append)
@@ -219,7 +221,7 @@ def test_a_late_reply_withdraws_a_request_that_was_written_without_it(hub, monke
 def test_large_messages_pass_and_leave_nothing_behind_even_after_flower_ended_its_run(hub):
     with hub.connect() as connection:
         assert hub.link.connected() == {"plant"}
-        hub.state.stop_run(hub.link._run)
+        hub.state.stop_run(hub.link.fleet._run)
         assert round_trip(hub, connection, b"x" * 2**23) == [("plant", b"X" * 2**23)]
     assert hub.link.connected() == set()
     assert hub.state.num_message_ins() == hub.state.num_message_res() == 0
@@ -250,7 +252,7 @@ def test_a_busy_site_keeps_beating(hub, monkeypatch):
 
 
 def test_only_bytes_in_securefeds_own_record_are_a_payload():
-    message = envelope.question(b"request", 1, 2)
+    message = adapter.question(b"request", 1, 2)
     assert envelope.payload_of(Message(envelope.content(b"reply"), reply_to=message)) == b"reply"
     assert envelope.payload_of(envelope.refusal(message)) is None
     message.content.config_records[envelope.ACTION]["bytes"] = "text"

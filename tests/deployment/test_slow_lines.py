@@ -24,7 +24,7 @@ from securefed.crypto.identity import Identity
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
 from securefed.transport import pace
-from securefed.transport.flower import envelope, gate, relay, supernode
+from securefed.transport.flower import adapter, envelope, gate, relay, supernode
 from securefed.transport.flower.supernode import Connection, Disconnected
 
 RATE = 4e6  # bytes a second
@@ -95,13 +95,13 @@ def test_a_transfer_below_the_least_rate_is_given_up(hub, monkeypatch, request_,
 def push(connection, node):
     request = PushMessagesRequest(node=Node(node_id=node))
     with pytest.raises(httpx.HTTPStatusError) as caught:
-        connection._fleet.PushMessages(request)
+        connection._fleet._api.PushMessages(request)
     return caught.value.response.status_code
 
 
 def test_an_upload_needs_a_fresh_signature_of_its_own_node(hub, monkeypatch):
     with hub.connect() as connection:
-        own = connection._node.node_id
+        own = connection._fleet.node.node_id
         assert push(connection, own) == 500  # let in, and found to be empty
         assert push(connection, own + 1) == 401
         monkeypatch.setattr(gate, "_read", None)  # the body is not read
@@ -112,7 +112,7 @@ def test_an_upload_needs_a_fresh_signature_of_its_own_node(hub, monkeypatch):
 def test_a_signed_request_is_not_taken_twice(hub, monkeypatch):
     monkeypatch.setattr(node_auth, "TIMESTAMP_TOLERANCE", DEADLINE)
     with hub.connect() as connection:
-        http, sent = connection._fleet._client, []
+        http, sent = connection._fleet.http, []
         http.event_hooks["request"].append(sent.append)
         hub.link.offer({"plant": b"ping"})
         connection.exchange(bytes.upper)
@@ -135,7 +135,7 @@ def test_a_strangers_upload_is_cut_off_unread(hub):
 
 
 def test_a_large_payload_travels_in_records_that_a_stock_supernode_can_send_in_time():
-    message = envelope.question(LARGE, 1, 2)
+    message = adapter.question(LARGE, 1, 2)
     assert max(len(record["bytes"]) for record in message.content.values()) == 2**19
     assert envelope.payload_of(message) == LARGE
     del message.content["securefed-1"]

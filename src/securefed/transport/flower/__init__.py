@@ -1,4 +1,4 @@
-"""The protocol's bytes over Flower. This folder uses Flower's internals, so its minor version is pinned."""
+"""The protocol's bytes over Flower. adapter.py uses Flower's internals, so its minor version is pinned."""
 
 import os
 from importlib.util import find_spec

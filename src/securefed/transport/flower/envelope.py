@@ -1,12 +1,9 @@
 """What securefed puts in Flower's messages, and how a node shows which member it is."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from cryptography.exceptions import InvalidSignature
-from flwr.app import ConfigRecord, Error, Message, Metadata, RecordDict
-from flwr.app.message import make_message
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.crypto.keys import digest
@@ -19,13 +16,6 @@ STOPPED_HEADER = "securefed-stopped"  # places in the roster of the members that
 MAX_MESSAGE_BYTES = 2**30  # above the largest sum that the protocol allows
 RECORD_BYTES = 2**19
 TTL_SECONDS = 30 * 24 * 3600.0
-
-
-def question(request: bytes, run: int, node: int) -> Message:
-    metadata = Metadata(
-        run, "", SUPERLINK_NODE_ID, node, "", "", time.time(), TTL_SECONDS, message_type=MESSAGE_TYPE
-    )
-    return make_message(metadata, content(request))
 
 
 def content(payload: bytes) -> RecordDict:
@@ -48,9 +38,15 @@ def payload_of(message: Message) -> bytes | None:
     return b"".join(parts) if parts else None
 
 
+def answer(message: Message, handle: Callable[[bytes], bytes]) -> Message:
+    """The reply with what `handle` gives for the payload, or a refusal if there is no payload."""
+    request = payload_of(message)
+    return refusal(message) if request is None else Message(content(handle(request)), reply_to=message)
+
+
 def refusal(message: Message) -> Message:
     """The same words whatever the cause, which stays at the site."""
-    return Message(Error(ErrorCode.UNKNOWN, "this site does not answer that"), reply_to=message)
+    return Message(Error(0, "this site does not answer that"), reply_to=message)
 
 
 def vouch(identity: Identity, *node: bytes | int) -> bytes:

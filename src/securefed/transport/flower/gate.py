@@ -14,15 +14,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from http import HTTPStatus
 
 from fastapi import HTTPException, Request, Response
-from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_HEADER, TIMESTAMP_TOLERANCE
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
-from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware, authenticate_node
-from starlette.middleware.base import RequestResponseEndpoint
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from securefed.crypto.identity import PublicIdentity
+from securefed.transport.flower.adapter import KEY_HEADER, SIGNATURE_SECONDS, TIME_HEADER
 from securefed.transport.flower.envelope import MAX_MESSAGE_BYTES, MEMBER_HEADER, STOPPED_HEADER, voucher
 from securefed.transport.flower.relay import MessageRelay
 from securefed.transport.pace import paced, pieces
@@ -32,19 +28,15 @@ ACTIVATE, PULL, PUSH, *_ = ROUTES = tuple(
     for route in ("activate-node", "pull-messages", "push-messages", "send-node-heartbeat", "deactivate-node")
 )
 MAX_SMALL_BYTES = 4096  # of every request but a reply
-SIGNATURE_SECONDS = TIMESTAMP_TOLERANCE + 2 * SYSTEM_TIME_TOLERANCE  # the longest that Flower accepts one
 
 
 class Gate:
+    """The ASGI app before the `relay`'s Fleet API. Members of the `roster` vouch to this `coordinator`."""
+
     def __init__(
-        self,
-        superlink: ASGIApp,
-        relay: MessageRelay,
-        roster: Mapping[str, PublicIdentity],
-        coordinator: PublicIdentity,
+        self, relay: MessageRelay, roster: Mapping[str, PublicIdentity], coordinator: PublicIdentity
     ) -> None:
-        self._superlink, self._relay = superlink, relay
-        self._roster, self._coordinator = roster, coordinator
+        self._relay, self._roster, self._coordinator = relay, roster, coordinator
         self._used: OrderedDict[tuple[bytes, str], float] = OrderedDict()  # signed times, by their arrival
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,11 +64,11 @@ class Gate:
         if route == PULL and relay.is_released(name):
             raise HTTPException(HTTPStatus.GONE)
 
-        with relay.visit(name, arriving=route == ACTIVATE):
+        with relay.fleet.visit():
+            if route != ACTIVATE:
+                relay.keep_node(name)
             if route == PULL:
                 relay.post_request(name)
-            if route == PUSH:
-                request.state.uploader = relay.node_of(name)
             start, body = await self._ask_flower(request, body)
             if route == PUSH:  # before the response, or the site's next pull could find the same request
                 relay.take_reply(name)
@@ -97,7 +89,7 @@ class Gate:
         async def keep(part: Message) -> None:
             response.append(part)
 
-        await self._superlink(request.scope, receive, keep)
+        await self._relay.fleet.app(request.scope, receive, keep)
         return response[0], b"".join(part["body"] for part in response[1:])
 
     def _transfer(self, name: str, size: int) -> AbstractContextManager[None]:
@@ -113,7 +105,7 @@ class Gate:
         if request.method != "POST" or route not in ROUTES:
             raise HTTPException(HTTPStatus.NOT_FOUND)
         try:
-            key = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+            key = b64decode(headers[KEY_HEADER])
             word = b64decode(headers[MEMBER_HEADER])
             size = int(headers["content-length"])
         except (KeyError, ValueError):
@@ -123,10 +115,8 @@ class Gate:
             raise HTTPException(HTTPStatus.FORBIDDEN)
         if size > (MAX_MESSAGE_BYTES if route == PUSH else MAX_SMALL_BYTES) or "transfer-encoding" in headers:
             raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-        # Flower's own check of the signed time, made early.
-        request.state.protobuf_request = ActivateNodeRequest(public_key=key)
-        authenticate_node(request)
-        self._use_once(key, headers[TIMESTAMP_HEADER])
+        self._relay.fleet.check_signature(request, key)
+        self._use_once(key, headers[TIME_HEADER])
         return name, key
 
     def _use_once(self, key: bytes, signed_time: str) -> None:
@@ -137,16 +127,6 @@ class Gate:
         if (key, signed_time) in used:
             raise HTTPException(HTTPStatus.UNAUTHORIZED)
         used[key, signed_time] = now
-
-
-class UploadAuthentication(NodeAuthMiddleware):
-    """Flower's node authentication, except that an upload's signed time counts when the upload begins."""
-
-    async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
-        uploader = getattr(request.state, "uploader", None)  # the gate has checked this node's signature
-        if uploader and uploader == request.state.protobuf_request.node.node_id:
-            return await call_next(request)
-        return await super().dispatch(request, call_next)
 
 
 async def _read(request: Request) -> bytes:

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 
 from flwr.app import Message
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from securefed.crypto.identity import Identity, PublicIdentity
-from securefed.transport.flower import envelope
+from securefed.transport.flower import adapter, envelope
 
 POLL_SECONDS = 0.25
 RETRY_SECONDS = 30.0  # before a node that is no member is asked again
@@ -16,11 +15,8 @@ RETRY_SECONDS = 30.0  # before a node that is no member is asked again
 
 def answer(message: Message, identity: Identity, handle: Callable[[bytes], bytes]) -> Message:
     """An empty request asks which member the node is."""
-    request, metadata = envelope.payload_of(message), message.metadata
-    if request is None:
-        return envelope.refusal(message)
-    reply = handle(request) if request else envelope.vouch(identity, metadata.run_id, metadata.dst_node_id)
-    return Message(envelope.content(reply), reply_to=message)
+    node = message.metadata.run_id, message.metadata.dst_node_id
+    return envelope.answer(message, lambda asked: handle(asked) if asked else envelope.vouch(identity, *node))
 
 
 class GridLink:
@@ -63,7 +59,7 @@ class GridLink:
             if not request:
                 self._meet(node, envelope.voucher(reply, self._roster, self._run, node))
             elif name := self._members.get(node):
-                if message.has_error() and message.error.code == ErrorCode.NODE_UNAVAILABLE:
+                if message.has_error() and message.error.code == adapter.NODE_UNAVAILABLE:
                     continue
                 self._offers.pop(name, None)
                 replies.append((name, reply))

@@ -3,37 +3,22 @@
 A stock SuperNode fetches the server's app and runs it. This one never asks for an app and opens no port.
 """
 
-import secrets
 import ssl
 import threading
 import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
 import httpx
-from flwr.app import Message
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.fleet_pb2 import (
-    ActivateNodeRequest,
-    DeactivateNodeRequest,
-    PullMessagesRequest,
-    PushMessagesRequest,
-)
-from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.message_pb2 import ObjectTree
-from flwr.proto.node_pb2 import Node
-from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.errors import InputError, RunError
 from securefed.transport import pace
 from securefed.transport.flower import envelope
+from securefed.transport.flower.adapter import FleetClient
 from securefed.transport.flower.tls import client_context
 
 HEARTBEAT_SECONDS = 5.0
@@ -54,18 +39,12 @@ class Connection:
     """
 
     def __init__(self, address: str, identity: Identity, coordinator: PublicIdentity) -> None:
-        private, public = generate_key_pairs()
-        self._address, self._key, self._node = address, public_key_to_bytes(public), Node()
-        self._fleet = FleetHttpClient(
-            f"https://{address}",
-            interceptors=[NodeAuthHttpInterceptor(private, public)],
-            verify=client_context(coordinator),
-            timeout=pace.STALL_SECONDS,
-        )
-        http = self._fleet._client
+        self._address, self._fleet = address, FleetClient(address, client_context(coordinator))
+        http = self._fleet.http
+        http.timeout = httpx.Timeout(pace.STALL_SECONDS)
         http.follow_redirects = False  # the coordinator must not send a site anywhere else
         http.event_hooks = {"request": [_send_in_pieces], "response": [_check_size, self._note_stopped]}
-        word = envelope.vouch(identity, coordinator.key, self._key)
+        word = envelope.vouch(identity, coordinator.key, self._fleet.key)
         http.headers[envelope.MEMBER_HEADER] = b64encode(word).decode()
         self._closing = threading.Event()
         self.stopped: frozenset[int] = frozenset()
@@ -73,42 +52,29 @@ class Connection:
     def __enter__(self) -> "Connection":
         try:
             with self._failures():
-                request = ActivateNodeRequest(public_key=self._key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
-                self._node.node_id = self._fleet.ActivateNode(request).node_id
+                self._fleet.activate()
         except BaseException:
-            self._fleet.close()
+            self._fleet.http.close()
             raise
         threading.Thread(target=self._beat, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
-        self._fleet._client.timeout = httpx.Timeout(2.0)
-        with self._fleet, suppress(httpx.HTTPError, ValueError):
-            self._fleet.DeactivateNode(DeactivateNodeRequest(node_id=self._node.node_id))
+        self._fleet.http.timeout = httpx.Timeout(2.0)
+        with closing(self._fleet.http), suppress(httpx.HTTPError, ValueError):
+            self._fleet.deactivate()
 
     def exchange(self, handle: Callable[[bytes], bytes]) -> None:
         """Wait some seconds for a request, and answer it. Any other kind of message gets a refusal."""
         with self._failures():
-            pulled = self._fleet.PullMessages(PullMessagesRequest(node=self._node)).messages_list
-            if not pulled:
-                time.sleep(0.1)  # in case a server answers at once with nothing
-                return
-            message = message_from_proto(pulled[0])
-        request = envelope.payload_of(message)
-        if request is None:
-            reply = envelope.refusal(message)
-        else:
-            reply = Message(envelope.content(handle(request)), reply_to=message)
-        reply.metadata.__dict__["_message_id"] = message_id = secrets.token_hex(32)
+            message = self._fleet.pull()
+        if message is None:
+            time.sleep(0.1)  # in case a server answers at once with nothing
+            return
+        reply = envelope.answer(message, handle)
         with self._failures():
-            self._fleet.PushMessages(
-                PushMessagesRequest(
-                    node=self._node,
-                    messages_list=[message_to_proto(reply)],
-                    message_object_trees=[ObjectTree(object_id=message_id)],
-                )
-            )
+            self._fleet.push(reply)
 
     def _note_stopped(self, response: httpx.Response) -> None:
         if response.request.url.path.endswith("/pull-messages"):
@@ -117,15 +83,14 @@ class Connection:
 
     def _beat(self) -> None:
         """Lets the coordinator tell a slow site from a missing one."""
-        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL)
         while not self._closing.wait(HEARTBEAT_SECONDS):
             with suppress(httpx.HTTPError, ValueError, RuntimeError):
-                self._fleet.SendNodeHeartbeat(request)
+                self._fleet.beat()
 
     @contextmanager
     def _failures(self) -> Iterator[None]:
         """In this site's own words: the server's text is never shown."""
-        where, joining = f"the coordinator at {self._address}", not self._node.node_id
+        where, joining = f"the coordinator at {self._address}", not self._fleet.node.node_id
         try:
             yield
         except httpx.HTTPStatusError as error:
