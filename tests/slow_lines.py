@@ -92,9 +92,9 @@ def run_with_a_slow_site(folder, rules, rate, patience, say=lambda _: None, **op
         for name in roster:
             address = line.address if name == "c0" else hub.address
             threading.Thread(target=take_part, args=(name, address), daemon=True).start()
-        agreement = SimpleNamespace(plan=SimpleNamespace(privacy=None), manifest=sites.manifest)
+        plan = SimpleNamespace(privacy=None, manifest=lambda: sites.manifest)
         journal = Journal(folder, Status(site=None, fingerprint=""), say)
-        Orchestrator(agreement, sites.coordinator, journal).run(hub.link, patience)
+        Orchestrator(plan, sites.coordinator, journal).run(hub.link, patience)
         while hub.link.connected() and sites.coordinator.done and not sites.coordinator.missing:
             time.sleep(0.05)
     return sites, line
