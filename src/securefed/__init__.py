@@ -17,6 +17,7 @@ _HOMES = {
     "SecureFedError": "errors",
     "audit": "audit",
     "draft_plan": "rul.data.draft",
+    "fix": "dp.fix",
     "load": "experiments.folder",
     "run": "experiments.run",
     "secure_sum": "transport.secure_sum",
@@ -26,6 +27,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from securefed.audit.review import audit as audit
     from securefed.crypto.identity import Identity as Identity
+    from securefed.dp.fix import fix as fix
     from securefed.dp.ledger import Ledger as Ledger
     from securefed.dp.ledger import Policy as Policy
     from securefed.embedding.agreement import Agreement as Agreement

@@ -322,7 +322,7 @@ def scaler():
         (lambda: nn.BatchNorm1d(3, affine=False, track_running_stats=False), "mixes"),
         (lambda: nn.InstanceNorm1d(3, track_running_stats=True), "statistics"),
         (lambda: nn.Embedding(3, 3, max_norm=1), "max_norm"),
-        (lambda: nn.MultiheadAttention(4, 2, dropout=0.1), "generator"),
+        (lambda: nn.RNN(4, 2, 2, dropout=0.1), "generator"),
         (nn.RReLU, "generator"),
         (lambda: nn.LazyLinear(3), "no weights yet"),
         (scaler, "buffer 'mean'"),

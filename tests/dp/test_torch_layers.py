@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import securefed
 from securefed.dp import gradients, operations
 from securefed.dp.gradients import ClippedGradients
 from securefed.dp.sampling import AssetRandomness
@@ -89,6 +90,7 @@ BUILDERS = {
 DIMENSIONS = {
     "Fold": 1,
     "GroupNorm": 1,
+    "SyncBatchNorm": 1,
     "ChannelShuffle": 2,
     "Unfold": 2,
     "PixelShuffle": 2,
@@ -180,6 +182,19 @@ def test_a_layer_that_privacy_cannot_cover_is_refused(name):
     module, inputs, targets = case(name)
     with pytest.raises(InputError, match=r"mixes|generator|no weights yet|statistics"):
         ClippedGradients(module, losses, separable=False).check(inputs, targets)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_fix_mends_each_layer_or_names_it(name):
+    module, inputs, targets = case(name)
+    if "Lazy" in name or "Fractional" in name:
+        with pytest.raises(InputError, match=r"cannot mend this: layer 'layer' "):
+            securefed.fix(module)
+        return
+    mended = securefed.fix(module)
+    assert (repr(mended) == repr(module)) == (name in ACCEPTED)
+    assert ClippedGradients(mended, losses, separable=False).check(inputs, targets)
+    torch.testing.assert_close(mended.eval()(inputs[:1]), module.eval()(inputs[:1]))
 
 
 @pytest.mark.parametrize("name", [name for name in ACCEPTED if "Dropout" not in name])

@@ -1,9 +1,9 @@
 """Which layers private training accepts, and what it puts in place of those that vmap gets wrong."""
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,16 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from securefed.dp import remedies
+from securefed.dp.attention import dot_product_attention, multi_head_attention
+from securefed.dp.modules import trainable
 from securefed.dp.operations import keeps_slots_apart
 from securefed.dp.recurrent import recur
 from securefed.errors import InputError
 
 # From a purpose and a count, that many uniform numbers for each asset of a batch.
 Draws = Callable[[str, int], NDArray[np.floating]]
+Remedy = Callable[[Any], None]
 
 # From the number of axes, how many of the first have draws of their own. The rest share them.
 _DROPOUTS: dict[Any, Callable[[int], int]] = {
@@ -27,20 +31,34 @@ _DROPOUTS: dict[Any, Callable[[int], int]] = {
     functional.dropout2d: lambda axes: 2,
     functional.dropout3d: lambda axes: 2 if axes == 5 else 1,
 }
-_ATTENTION = inspect.signature(functional.multi_head_attention_forward)
+# For each: its replacement, and the place of dropout_p among its arguments.
+_ATTENTIONS: dict[Any, tuple[Callable[..., Any], int]] = {
+    functional.multi_head_attention_forward: (multi_head_attention, 10),
+    functional.scaled_dot_product_attention: (dot_product_attention, 4),
+}
 # From this many time steps, torch's fused LSTM, one asset at a time, is as fast as a scan over many.
 FUSED_FROM = 48
+NAMED_LAYERS = 3  # of the others that share a layer's fault
+
+
+class Fault(NamedTuple):
+    """What is wrong with the `layer` of this `name`, and the `remedy` for it, if there is one."""
+
+    name: str
+    layer: nn.Module
+    reason: str
+    remedy: Remedy | None
 
 
 def check_module(module: nn.Module) -> None:
-    """Refuse, by name, each part of a module that asset-level privacy cannot cover."""
-    for name, layer in layers_with_data(module):
-        if fault := _fault(layer):
-            raise InputError(
-                f"{f'layer {name!r}' if name else 'the module'} ({type(layer).__name__}) {fault}"
-            )
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise InputError("the module has no trainable parameter")
+    """Refuse a module that asset-level privacy cannot cover, with every reason in one line."""
+    faults = list(find_faults(module))
+    if any(fault.remedy for fault in faults):
+        left = dict.fromkeys(_subject(fault) for fault in faults if not fault.remedy)
+        share = f"all but {', '.join(left)}" if left else "all of this"
+        raise InputError(f"{describe_faults(faults)}; securefed.fix(module) mends {share}")
+    if faults:
+        raise InputError(describe_faults(faults))
 
 
 def layers_with_data(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -56,34 +74,78 @@ def mixes_batch(layer: nn.Module) -> bool:
     return is_batch_norm and (layer.training or layer.running_mean is None)
 
 
-def _fault(layer: nn.Module) -> str | None:
-    # Opacus's validator is no help here: it passes batch normalisation without weights, and refuses nn.LSTM.
+def find_faults(module: nn.Module) -> Iterator[Fault]:
+    """All that asset-level privacy cannot cover, with each layer in its present mode."""
+    # Opacus's check is no help here: it passes batch normalisation without weights, and refuses nn.LSTM.
+    for name, layer in layers_with_data(module):
+        for reason, remedy in _reasons(layer):
+            yield Fault(name, layer, reason, None if isinstance(layer, torch.jit.ScriptModule) else remedy)
+    if not trainable(module):
+        yield Fault("", module, "has no trainable parameter", None)
+
+
+def _reasons(layer: Any) -> Iterator[tuple[str, Remedy | None]]:
+    def replacing(remedy: Remedy) -> Remedy | None:
+        """A subclass may do more in its forward(), which a replacement would lose."""
+        return remedy if type(layer).__module__.startswith("torch.nn.modules.") else None
+
+    if any(map(nn.parameter.is_lazy, (*layer.parameters(recurse=False), *layer.buffers(recurse=False)))):
+        yield "has no weights yet: give its sizes", None
+        return
     if mixes_batch(layer):
-        return (
+        yield (
             "mixes the assets of a batch: use LayerNorm or GroupNorm, or, if it was trained on public data, "
-            "freeze it with requires_grad_(False).eval()"
+            "freeze it with requires_grad_(False).eval()",
+            replacing(remedies.replace_batch_norm),
         )
+        return
+    explained = set(getattr(layer, "public_buffers", ()))
     if getattr(layer, "track_running_stats", False):
-        if not layer.training:
-            return None
-        return "keeps statistics of the data without noise: set track_running_stats=False"
-    if hasattr(layer, "weight_orig") and hasattr(layer, "weight_u"):
-        return "has the older spectral_norm: use torch.nn.utils.parametrizations.spectral_norm"
+        explained |= set(remedies.STATISTICS)
+        if layer.training:
+            is_known = isinstance(layer, nn.modules.instancenorm._InstanceNorm)
+            remedy = remedies.drop_statistics if is_known else None
+            yield "keeps statistics of the data without noise: set track_running_stats=False", remedy
+    if older := remedies.older_spectral_norms(layer):
+        explained |= {f"{hook.name}_{side}" for hook in older for side in "uv"}
+        reason = "has the older spectral_norm: use torch.nn.utils.parametrizations.spectral_norm"
+        yield reason, remedies.parametrise_spectral_norm
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.max_norm is not None or layer.sparse):
-        return "changes only the weights that the data looks up: leave out max_norm and sparse"
-    if isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout | nn.RReLU):
-        return "draws from torch's generator: use Dropout"
-    if isinstance(layer, nn.MultiheadAttention) and layer.dropout and layer.training:
-        return "draws from torch's generator: set its dropout to 0"
-    if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
-        return "has no weights yet: give its sizes"
-    for name, _ in layer.named_buffers(recurse=False):
-        if name not in getattr(layer, "public_buffers", ()):
-            return (
-                f"has a buffer {name!r}, which could carry data out without noise: if it is a constant that "
-                f"owes nothing to the data, give the layer public_buffers = [{name!r}]"
-            )
-    return None
+        reason = "changes only the weights that the data looks up: leave out max_norm and sparse"
+        yield reason, remedies.make_dense
+    if isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout):
+        yield "draws from torch's generator: use Dropout", replacing(remedies.replace_alpha_dropout)
+    if isinstance(layer, nn.RReLU):
+        yield "draws from torch's generator: use LeakyReLU", replacing(remedies.replace_random_slope)
+    if isinstance(layer, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d) and layer._random_samples is None:
+        yield "draws from torch's generator: use adaptive pooling", None
+    is_fused = isinstance(layer, nn.RNN) or (isinstance(layer, nn.LSTM) and layer.proj_size)
+    if is_fused and layer.training and layer.dropout and layer.num_layers > 1:
+        yield "draws from torch's generator: set its dropout to 0", remedies.remove_dropout
+    if buffers := [name for name in dict(layer.named_buffers(recurse=False)) if name not in explained]:
+        yield (
+            f"has a buffer {' and '.join(map(repr, buffers))}, which could carry data out without noise: if "
+            f"it is a constant that owes nothing to the data, give the layer public_buffers = {buffers}",
+            partial(remedies.publish_buffers, buffers),
+        )
+
+
+def _subject(fault: Fault) -> str:
+    return f"layer {fault.name!r}" if fault.name else "the module"
+
+
+def describe_faults(faults: list[Fault]) -> str:
+    """Each reason once, since a deep network repeats its faults."""
+    alike: dict[str, list[Fault]] = {}
+    for fault in faults:
+        alike.setdefault(fault.reason, []).append(fault)
+    parts = []
+    for reason, (first, *others) in alike.items():
+        names = [repr(fault.name) for fault in others[:NAMED_LAYERS]]
+        more = f" and {len(others) - NAMED_LAYERS} more" if len(others) > NAMED_LAYERS else ""
+        likewise = f" (likewise {', '.join(names)}{more})" if others else ""
+        parts.append(f"{_subject(first)} ({type(first.layer).__name__}) {reason}{likewise}")
+    return "; ".join(parts)
 
 
 class PerAssetLayers(TorchFunctionMode):
@@ -104,6 +166,10 @@ class PerAssetLayers(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _DROPOUTS:
             return self._dropout(_DROPOUTS[func](args[0].dim()), *args, **kwargs)
+        if func in _ATTENTIONS:
+            attention, place = _ATTENTIONS[func]
+            if self._together or (args[place] if len(args) > place else kwargs.get("dropout_p")):
+                return attention(lambda values, p: self._dropout(values.dim(), values, p), *args, **kwargs)
         # A packed sequence has its batch sizes where the weights otherwise are, and the weights after.
         if func in (torch.lstm, torch.gru) and isinstance(args[3], bool):
             return self._recurrent(func, *args)
@@ -111,8 +177,6 @@ class PerAssetLayers(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is functional.embedding:
             return _embedding(*args, **kwargs)
-        if func is functional.multi_head_attention_forward:
-            return _attention(*args, **kwargs)
         raise NotImplementedError(f"{func} is not known to keep assets apart")
 
     def _dropout(
@@ -159,11 +223,3 @@ def _embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None, 
     if padding_idx is None:
         return rows
     return torch.where((indices == padding_idx % len(weight))[..., None], rows.detach(), rows)
-
-
-def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """Asking for the weights selects plain matrix products. vmap has no rule for the fused kernel."""
-    call = _ATTENTION.bind(*args, **kwargs).arguments
-    is_wanted, call["need_weights"] = call.get("need_weights", True), True
-    outputs, weights = functional.multi_head_attention_forward(**call)
-    return outputs, weights if is_wanted else None

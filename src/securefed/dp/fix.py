@@ -1,0 +1,46 @@
+"""A copy of a user's module that private training accepts."""
+
+import copy
+from typing import Any, TypeVar
+
+from torch import nn
+
+from securefed.dp.layers import describe_faults, find_faults
+from securefed.dp.modules import copy_of, frozen_layers
+from securefed.errors import InputError
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def fix(module: Module) -> Module:
+    """A copy of the torch `module` that can be trained under differential privacy.
+
+    Layers keep their names, their weights and whether they are frozen. docs/privacy.md lists the changes.
+    Buffers become public, like the starting weights, so they must owe nothing to private data.
+    `InputError` names whatever cannot be mended.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"module must be an instance of torch.nn.Module, not {module!r:.80}")
+    _check_mendable(module)  # A lazy layer cannot even be copied.
+    try:
+        mended: Any = copy_of(module)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise InputError(f"the module cannot be copied: {error}") from None
+    # The faults are those of training, whichever mode the module is in.
+    modes, frozen = {layer: layer.training for layer in mended.modules()}, frozen_layers(mended)
+    for layer in modes:
+        layer.training = layer not in frozen
+    _check_mendable(mended)
+    for fault in list(find_faults(mended)):
+        if fault.remedy:
+            fault.remedy(fault.layer)
+    for layer, mode in modes.items():
+        layer.training = mode
+        for added in (part for part in layer.children() if part not in modes):
+            added.train(mode)
+    return mended
+
+
+def _check_mendable(module: nn.Module) -> None:
+    if left := [fault for fault in find_faults(module) if not fault.remedy]:
+        raise InputError(f"securefed.fix cannot mend this: {describe_faults(left)}")
