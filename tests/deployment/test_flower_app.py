@@ -11,7 +11,7 @@ import securefed
 from securefed.crypto.identity import Identity
 from securefed.deployment.apps import client_app
 from securefed.protocol.transcript import Transcript
-from securefed.transport.flower import envelope
+from securefed.transport.flower import adapter, envelope
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower_app"
 
@@ -31,7 +31,7 @@ def test_the_client_app_keeps_the_text_of_a_failure_at_the_site(tmp_path, caplog
     deployment = Deployment(tmp_path)
     (tmp_path / "plant-0-train.csv").unlink()
     context = SimpleNamespace(node_config={"site": str(tmp_path / "plant-0"), "plan": str(deployment.plan)})
-    reply = client_app()(envelope.question(b"a request", 1, 2), context)
+    reply = client_app()(adapter.question(b"a request", 1, 2), context)
     assert reply.error.reason == "this site does not answer that"
     assert "plant-0-train.csv" in caplog.text
 
