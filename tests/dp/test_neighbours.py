@@ -128,6 +128,15 @@ SETTINGS = [
     {"model": "mlp", "features": "thesis"},
     {"model": "trend", "strategy": "fedper", "sampling_rate": 0.6, "rounds": 6},
     {"model": "lstm", "sampling_rate": 0.6, "local_steps": 2},
+    *(
+        {"model": "trend", "strategy": "fedper", "l1_penalty": 1e-4, "l2_penalty": 1e-3} | steps
+        for steps in (
+            {"optimiser": "sgd"},
+            {"optimiser": "adam", "l2_penalty": 100.0},
+            {"optimiser": "rmsprop", "local_steps": 2, "proximal": 0.1},
+            {"optimiser": "sgd", "local_steps": 2, "server_rate": 0.02},
+        )
+    ),
 ]
 
 
@@ -148,6 +157,7 @@ def test_one_asset_moves_each_release_by_at_most_the_accounted_sensitivity(optio
     [
         *({"model": model, "strategy": strategy} for model in NETWORKS for strategy in ("fedavg", "fedper")),
         {"model": "trend", "trust": "local"},
+        {"model": "trend", "optimiser": "sgd", "l2_penalty": 1.0, "proximal": 0.1, "server_rate": 0.02},
         {"model": "gbdt"},
     ],
     ids=name_of,

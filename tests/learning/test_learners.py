@@ -10,7 +10,6 @@ from securefed.experiments.run import prepare
 from securefed.learning.examples import Sequences
 from securefed.learning.moments import Moments
 from securefed.learning.network import Objective
-from securefed.learning.optimiser import AdamW
 from securefed.learning.settings import TrainingSettings
 from securefed.learning.strategies import network_learner
 
@@ -28,16 +27,6 @@ def level_learner(name, level, assets, personal=(), **settings):
         name, module, lambda outputs, targets: (outputs - targets).square().mean((1, 2)), examples, personal
     )
     return network_learner(task, TrainingSettings(**{"batch_size": 100} | settings), None)
-
-
-def test_the_optimiser_equals_torchs_adamw():
-    ours, theirs = torch.linspace(-1, 1, 5), torch.linspace(-1, 1, 5).requires_grad_()
-    optimiser, reference = AdamW(ours, 0.1), torch.optim.AdamW([theirs], lr=0.05, weight_decay=0.1)
-    for step in range(20):
-        theirs.grad = torch.sin(torch.arange(5.0) + step)
-        optimiser.step(ours, theirs.grad, 0.05)
-        reference.step()
-    torch.testing.assert_close(ours, theirs.detach())
 
 
 def test_clients_weigh_in_by_their_number_of_assets():

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.layers import PerAssetLayers, check_module, layers_with_data
 from securefed.dp.modules import check_reach, copy_of, has_backward_hooks, trainable, uncompiled
+from securefed.dp.nested import Nested, arguments, call, kind_of, map_tensors, tensors_of
 from securefed.dp.sampling import AssetRandomness, asset_ids, content_names
 from securefed.errors import InputError
 
-Losses = Callable[[Any, Tensor], Tensor]
+Losses = Callable[[Any, Nested], Tensor]
 Ids = NDArray[np.uint64]
 Places = NDArray[np.intp]
 # From assets' ids, a purpose and a count, that many uniform numbers for each asset.
@@ -36,15 +37,15 @@ AGREEMENT = 1e-3  # how far two ways to compute a gradient may differ, as a shar
 
 
 class _Assets(NamedTuple):
-    inputs: Tensor
-    targets: Tensor
+    inputs: Nested
+    targets: Nested
     ids: Ids
     draws: AssetDraws
 
     def at(self, places: Places) -> "_Assets":
         """A copy, so that even its alignment in memory does not depend on the places."""
-        index = torch.from_numpy(places).to(self.inputs.device)
-        inputs, targets = self.inputs.index_select(0, index), self.targets.index_select(0, index)
+        index = torch.from_numpy(places).to(_first(self.inputs).device)
+        inputs, targets = map_tensors(lambda part: part.index_select(0, index), (self.inputs, self.targets))
         return _Assets(inputs, targets, self.ids[places], self.draws)
 
     def in_slots(self, places: Places, taken: Places, slots: int) -> "_Assets":
@@ -52,9 +53,9 @@ class _Assets(NamedTuple):
         filled = np.zeros(slots, np.intp)
         filled[taken] = places
         batch, free = self.at(filled), np.delete(np.arange(slots), taken)
-        index = torch.from_numpy(free).to(self.inputs.device)
-        batch.inputs.index_fill_(0, index, 1)
-        batch.targets.index_fill_(0, index, 1)
+        index = torch.from_numpy(free).to(_first(self.inputs).device)
+        for part in tensors_of((batch.inputs, batch.targets)):
+            part.index_fill_(0, index, 1)
         batch.ids[free] = 0
         return batch
 
@@ -90,7 +91,7 @@ class ClippedGradients:
         self._probed = _shaken(module) if self._size * FEWEST_SLOTS <= RECURRENT_VALUES_A_PASS else module
         self._checked = False
 
-    def check(self, inputs: Tensor, targets: Tensor) -> bool:
+    def check(self, inputs: Nested, targets: Nested) -> bool:
         """Try a batch before joining, and say whether any asset has a finite gradient.
 
         From then on an error would tell of the data, so an asset that causes one counts as zero.
@@ -110,8 +111,8 @@ class ClippedGradients:
     @torch.enable_grad()
     def sum(
         self,
-        inputs: Tensor,
-        targets: Tensor,
+        inputs: Nested,
+        targets: Nested,
         clip: float,
         *,
         ids: Ids | None = None,
@@ -124,10 +125,11 @@ class ClippedGradients:
         `ids`, the inputs name an asset. `draws` feeds dropout, and is fresh randomness if left out.
         """
         if ids is None:
-            ids = asset_ids(content_names(asset.cpu().numpy().tobytes() for asset in inputs))
+            each = zip(*(part.cpu().numpy() for part in tensors_of(inputs)), strict=True)
+            ids = asset_ids(content_names(b"".join(part.tobytes() for part in asset) for asset in each))
         assets = _Assets(inputs, targets, ids, draws or _draws_under(AssetRandomness()))
-        total, subtotal = inputs.new_zeros((2, self._size), dtype=torch.float64)
-        losses = np.full(len(inputs), np.nan)
+        total, subtotal = _first(inputs).new_zeros((2, self._size), dtype=torch.float64)
+        losses = np.full(len(ids), np.nan)
         for count, (places, found) in enumerate(self._passes(assets), 1):
             subtotal.addmv_(found.rows.T, clip / found.norms.clamp(min=clip))
             losses[places] = found.losses.cpu().numpy()
@@ -136,13 +138,14 @@ class ClippedGradients:
                 subtotal.zero_()
         return total + subtotal, torch.from_numpy(losses)
 
-    def slots(self, inputs: Tensor, targets: Tensor) -> int:
+    def slots(self, inputs: Nested, targets: Nested) -> int:
         """How many assets of this shape pass at once. It depends on nobody's data."""
-        kind = inputs.shape[1:], inputs.dtype, targets.shape[1:], targets.dtype
+        kind = kind_of((inputs, targets), first_axis=1)
         if kind not in self._slots:
             is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self._module.modules())
             values = RECURRENT_VALUES_A_PASS if is_recurrent else VALUES_A_PASS
-            room = min(values // (self._size + inputs.shape[1:].numel()), MOST_SLOTS)
+            given = sum(part.shape[1:].numel() for part in tensors_of(inputs))
+            room = min(values // (self._size + given), MOST_SLOTS)
             slots = 1 << room.bit_length() >> 1  # rounded down to a power of two
             self._slots[kind] = slots if slots >= FEWEST_SLOTS and self._agrees(inputs, targets) else 1
         return self._slots[kind]
@@ -194,11 +197,14 @@ class ClippedGradients:
         ]
         versions = [view._version for view in views]
 
-        def loss(inputs: Tensor, targets: Tensor, slot: Tensor, *weights: Tensor) -> Tensor:
+        def loss(inputs: Nested, targets: Nested, slot: Tensor, *weights: Tensor) -> Tensor:
             named = dict(zip(self._order, weights, strict=True))
             with PerAssetLayers(slot, partial(assets.draws, assets.ids), together=True):
-                outputs = torch.func.functional_call(module, named, inputs[None], tie_weights=self._has_ties)
-                return self._losses(outputs, targets[None]).reshape(())
+                inputs, targets = map_tensors(lambda part: part[None], (inputs, targets))
+                outputs = torch.func.functional_call(
+                    module, named, *arguments(inputs), tie_weights=self._has_ties
+                )
+                return self._losses(outputs, targets).reshape(())
 
         losses = torch.vmap(loss)(assets.inputs, assets.targets, torch.arange(slots)[:, None], *views)
         parts = torch.autograd.grad(losses.sum(), views, materialize_grads=True)
@@ -211,7 +217,7 @@ class ClippedGradients:
         weights = list(trainable(module, self._order).values())
         slot, draws = torch.zeros(1, dtype=torch.int64), partial(asset.draws, asset.ids)
         with uncompiled(module), PerAssetLayers(slot, draws, together=False):
-            loss = self._losses(module(asset.inputs), asset.targets).reshape(())
+            loss = self._losses(call(module, asset.inputs), asset.targets).reshape(())
         if not (self._checked or self._separable):
             check_reach(loss, weights)
         parts = torch.autograd.grad(loss, weights, materialize_grads=True)
@@ -221,12 +227,12 @@ class ClippedGradients:
         return self._module if self._separable else copy_of(self._module)
 
     @torch.enable_grad()
-    def _agrees(self, inputs: Tensor, targets: Tensor) -> bool:
+    def _agrees(self, inputs: Nested, targets: Nested) -> bool:
         """Whether vmap gives the one-by-one gradients. The assets are made up, so no real one decides."""
         if has_backward_hooks(self._module):
             return False
         generator = torch.Generator().manual_seed(0)
-        made_up = _numbered(*(_made_up(2, like, generator) for like in (inputs, targets)))
+        made_up = _numbered(*map_tensors(lambda like: _made_up(2, like, generator), (inputs, targets)))
         places = np.arange(2)
         try:
             # TorchScript goes past PerAssetLayers. A dispatch mode hands it those operations, to refuse.
@@ -275,9 +281,13 @@ def _schedule(ids: Ids, slots: int) -> Iterator[tuple[Places, Places]]:
         yield queued[starts[taken] + turn], taken
 
 
-def _numbered(inputs: Tensor, targets: Tensor) -> _Assets:
+def _first(value: Nested) -> Tensor:
+    return tensors_of(value)[0]
+
+
+def _numbered(inputs: Nested, targets: Nested) -> _Assets:
     """For trials, from which nothing is released."""
-    ids = np.arange(len(inputs), dtype=np.uint64)
+    ids = np.arange(len(_first(inputs)), dtype=np.uint64)
     return _Assets(inputs, targets, ids, _draws_under(AssetRandomness(b"trial")))
 
 

@@ -9,7 +9,7 @@ import msgpack
 
 from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
-from securefed.learning.configuration import Configuration
+from securefed.learning.configuration import STRATEGY_DEFAULTS, Configuration
 from securefed.protocol.manifest import Manifest, document_of
 
 if TYPE_CHECKING:
@@ -26,10 +26,19 @@ class ModuleConfiguration(Configuration):
     personal: tuple[str, ...] = ()
     trainable: tuple[str, ...] | None = None  # parameters, in the order in which they are summed
     frozen: tuple[str, ...] | None = None  # submodules that stay in eval mode, so that their buffers stay
+    buffers: Literal["own", "averaged"] = "own"  # what becomes of the other buffers, outside personal layers
 
     @property
     def senders(self) -> int:
         return len(self.members) // self.aggregation.cohorts
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if self.privacy and self.buffers == "averaged":
+            raise InputError(
+                "averaging buffers would send statistics of the data without noise, so with epsilon they "
+                "stay at each client: leave the option buffers out"
+            )
 
 
 class Agreement:
@@ -64,13 +73,21 @@ class Agreement:
         module: "nn.Module",
         members: Mapping[str, PublicIdentity | str],
         *,
+        strategy: str = "fedavg",
         personal: Sequence[str] = (),
+        buffers: Literal["own", "averaged"] | None = None,
         **options: Any,
     ) -> Self:
         """An agreement to train `module` from its present weights, with the same layers frozen.
 
-        `members` maps each client's name to its public identity. `personal` names the layers that each client
-        keeps. `options` are the plan's, such as `epsilon`.
+        Args:
+            module: the architecture and the starting weights.
+            members: maps each client's name to its public identity.
+            strategy: "fedavg", "fedprox" or "fedadam". "fedper" is FedAvg with `personal` layers.
+            personal: names the submodules or parameters that each client keeps, under any strategy.
+            buffers: "averaged" makes buffers such as running statistics part of the shared model, and "own"
+                leaves them at each client. The first is the default without epsilon, and refused with it.
+            options: the plan's, such as `epsilon` and `optimiser`.
         """
         import safetensors.torch
         from torch import nn
@@ -82,6 +99,10 @@ class Agreement:
             raise InputError(f"module must be an instance of torch.nn.Module, not {given}")
         if not isinstance(members, Mapping):
             raise InputError("members must map each client's name to its public identity")
+        if strategy not in (strategies := ("fedavg", "fedper", *STRATEGY_DEFAULTS)):
+            raise InputError(f"strategy must be one of {', '.join(strategies)}, not {strategy!r:.80}")
+        if strategy == "fedper" and not personal:
+            raise InputError("fedper needs personal, the names of the layers that each client keeps")
         weights = module.state_dict()
         if lazy := next((name for name, value in weights.items() if nn.parameter.is_lazy(value)), None):
             raise InputError(f"{lazy} belongs to a lazy layer, which has no weights yet: give its sizes")
@@ -92,7 +113,13 @@ class Agreement:
             "trainable": list(trainable(module)),
             "frozen": frozen_statistics(module),
         }
-        configuration = ModuleConfiguration.parse(tables).with_options(**options).with_trust_settled()
+        configuration = ModuleConfiguration.parse(tables).with_options(**options)
+        if buffers is None:
+            buffers = "averaged" if configuration.privacy is None and list(module.buffers()) else "own"
+        configuration = ModuleConfiguration.parse(
+            configuration.model_dump(exclude_unset=True) | {"buffers": buffers}
+        )
+        configuration = configuration.with_strategy(strategy).with_trust_settled()
         # Copies, because safetensors refuses tied weights.
         state = {name: value.cpu().contiguous().clone() for name, value in weights.items()}
         return cls(configuration.signed_json().decode(), safetensors.torch.save(state))

@@ -13,26 +13,32 @@ from torch import Tensor, nn
 
 from securefed.dp.layers import check_module
 from securefed.dp.modules import copy_of, frozen_layers, frozen_statistics, trainable
+from securefed.dp.nested import Nested, tensors_of
 from securefed.embedding.agreement import ModuleConfiguration
 from securefed.embedding.items import Items
 from securefed.embedding.trial import try_out
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.network import NetworkLearner, Objective
+from securefed.learning.network import Checkpoint, NetworkLearner, Objective
 from securefed.learning.strategies import network_learner
 from securefed.learning.task import Task
 
-Loss = Callable[[Any, Tensor], Tensor]
+Loss = Callable[[Any, Any], Tensor]
+Penalty = Callable[[nn.Module], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
-    """Trains a copy of `module` by `loss`, from the safetensors in `start`, on the torch `device`."""
+    """Trains a copy of `module` by `loss`, from the safetensors in `start`, on the torch `device`.
+
+    `penalty` is a further term of the loss, as a function of that copy.
+    """
 
     module: nn.Module
     loss: Loss
     start: bytes
     device: torch.device | str = "cpu"
+    penalty: Penalty | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, nn.Module):
@@ -46,19 +52,29 @@ class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
 
     @cached_property
     def objective(self) -> Objective:
+        """The copy of the module at its starting weights, with the items and the loss."""
         agreed, loss = self.configuration, self.loss
         module = _starting_module(self.module, agreed, self.start, self.device)
         if agreed.privacy and agreed.privacy.unit == "asset":
             check_module(module)
 
-        def losses(outputs: Any, targets: Tensor) -> Tensor:
+        def losses(outputs: Any, targets: Nested) -> Tensor:
             # Like the module, a loss could keep state, and so carry one asset into another's gradient.
             fresh = copy_of(loss) if agreed.privacy and isinstance(loss, nn.Module) else loss
             mean: Tensor = fresh(outputs, targets).mean()
-            return mean.expand(len(targets))
+            return mean.expand(len(tensors_of(targets)[0]))
 
-        items = Items(self.assets, module)
-        return Objective(self.client, module, losses, items, agreed.personal, order=agreed.trainable)
+        items = Items(self.assets, module, agreed.training.batch_size)
+        return Objective(
+            self.client,
+            module,
+            losses,
+            items,
+            agreed.personal,
+            order=agreed.trainable,
+            penalty=self.penalty,
+            shares_buffers=agreed.buffers == "averaged",
+        )
 
     def _build_learner(self, budget: Budget | None) -> NetworkLearner:
         training = self.configuration.training
@@ -68,10 +84,11 @@ class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
     def digest(self) -> bytes:
         return hashlib.sha256(self.objective.examples.ids.tobytes()).digest()
 
-    def result(self) -> nn.Module:
+    def result(self, checkpoint: Checkpoint | None = None) -> nn.Module:
+        """The model at a `checkpoint`, or else the latest one, in the types of the user's module."""
         learner = self.learner
         assert isinstance(learner, NetworkLearner)
-        model = learner.module_at(learner.checkpoint())
+        model = learner.module_at(checkpoint or learner.checkpoint())
         given = _tensors(self.module)
         for name, tensor in _tensors(model).items():
             tensor.data = tensor.data.to(given.get(name, tensor).dtype)

@@ -1,6 +1,6 @@
 """A trial of a user's module and loss before joining, since later the others would only see a stop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import check_reach, copy_of, trainable
+from securefed.dp.nested import call, shapes_of
 from securefed.errors import InputError
 from securefed.learning.examples import Batch
 from securefed.learning.network import Objective
@@ -33,6 +34,8 @@ class _SameShapes(TorchFunctionMode):
 def try_out(objective: Objective, settings: TrainingSettings, privacy: Privacy | None) -> bool:
     """Take gradients on a copy of the module. Return whether it, or the loss, draws random numbers."""
     module, is_random = copy_of(objective.module), False
+    if objective.penalty is not None:
+        _try_penalty(objective.penalty, module)
     for batch in _batches(objective, settings, privacy):
         try:
             is_random |= _try_batch(objective, module, batch, must_be_finite=privacy is None)
@@ -41,10 +44,37 @@ def try_out(objective: Objective, settings: TrainingSettings, privacy: Privacy |
         except Exception as error:
             cause = str(error).partition("\n")[0]
             raise InputError(
-                f"the module or loss fails on this data, with inputs of shape {tuple(batch.inputs.shape)} "
-                f"and targets of {tuple(batch.targets.shape)}, assets first: {type(error).__name__}: {cause}"
+                f"the module or loss fails on this data, with inputs of shape {shapes_of(batch.inputs)} "
+                f"and targets of {shapes_of(batch.targets)}, assets first: {type(error).__name__}: {cause}"
             ) from error
+    if objective.penalty is not None:  # It may read what a pass has left in the module.
+        _try_penalty(objective.penalty, module)
     return is_random
+
+
+def _try_penalty(penalty: Callable[[nn.Module], Tensor], module: nn.Module) -> None:
+    weights = list(trainable(module).values())
+    try:
+        with OwnGenerator(0) as generator:
+            value = penalty(module)
+        if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+            raise ValueError("it must give one number, computed by torch from the module's trainable weights")
+        check_reach(value, weights)
+        if generator.draws:
+            raise ValueError("it draws random numbers")
+        if not all(
+            part.isfinite().all() for part in torch.autograd.grad(value, weights, materialize_grads=True)
+        ):
+            raise ValueError("its gradient at the starting weights is not finite")
+    except InputError:
+        raise InputError(
+            "the penalty reads another module's weights: use the module that it is given"
+        ) from None
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"the penalty, a function of the module's weights alone, fails: {type(error).__name__}: {cause}"
+        ) from error
 
 
 def _batches(objective: Objective, settings: TrainingSettings, privacy: Privacy | None) -> Iterator[Batch]:
@@ -63,9 +93,9 @@ def _batches(objective: Objective, settings: TrainingSettings, privacy: Privacy 
 
 def _try_batch(objective: Objective, module: nn.Module, batch: Batch, *, must_be_finite: bool) -> bool:
     weights: list[Tensor] = list(trainable(module).values())
-    inputs, targets = (part.to(weights[0].device) for part in (batch.inputs, batch.targets))
+    inputs, targets = batch.to(weights[0].device)
     with OwnGenerator(0) as generator:
-        outputs = module(inputs)
+        outputs = call(module, inputs)
         with _SameShapes():
             loss = objective.losses(outputs, targets).sum()
         check_reach(loss, weights)

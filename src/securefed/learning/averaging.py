@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from securefed.dp.modules import evaluating
+from securefed.dp.modules import copy_of, evaluating
 from securefed.errors import RunError
 from securefed.learning.budget import Budget
-from securefed.learning.examples import Draw, Indices
-from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
+from securefed.learning.buffers import AveragedBuffers
+from securefed.learning.examples import Draw, Indices, middle_draws
+from securefed.learning.network import MAX_MOVE, Checkpoint, NetworkLearner, Objective
 from securefed.learning.optimiser import optimiser_of
 from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
@@ -64,7 +66,8 @@ class WeightedAveraging(LocalEpochs):
     """Clients weigh in by their number of assets, which only ever travels inside a sum.
 
     A first sum counts the assets, so that each client can send its share of the average in one word a
-    weight. Each later sum also carries the validation loss of the model that the round began with.
+    weight. Each later sum also carries the module's buffers, and the validation loss of the model that the
+    round began with.
     """
 
     def __init__(self, objective: Objective, settings: TrainingSettings) -> None:
@@ -72,18 +75,34 @@ class WeightedAveraging(LocalEpochs):
         self._assets = torch.zeros((), dtype=torch.float64)
         self._judged = self.weights.clone()  # the model whose validation loss the next sum holds
         self._done = torch.tensor(False)
+        module = objective.module
+        # Buffers that a module does not save are no part of its model.
+        names = dict(module.named_buffers()).keys() & module.state_dict() if objective.shares_buffers else ()
+        personal = {name for name in names if objective.is_personal(name)}
+        self._buffers = AveragedBuffers(module, set(names) - personal, personal)
+        self._first_changes = self._try_buffers() if names else np.empty(0)
+
+    def _try_buffers(self) -> Vector:
+        """Which buffers a step changes, so that they are averaged from the first round on."""
+        module = copy_of(self.objective.module)
+        batches = self.objective.examples.batches(self._training[: self.settings.batch_size], middle_draws)
+        with self.seeded(0):
+            for batch in batches:
+                self._loss_sum(module, batch)
+        return self._buffers.changes(module)
 
     def describe(self) -> Query | None:
         if not self._assets:
-            return Query("count", (COUNT,))
+            return Query("count", (COUNT, *self._buffers.segments()))
         validation = (COUNT, LOSS) if self.settings.validation else ()
         if self.round < self.settings.rounds:
-            return Query("update", (Segment(self.shared_size + 1, MAX_MOVE), *validation))
+            move = Segment(self.shared_size + 1, MAX_MOVE)
+            return Query("update", (move, *self._buffers.segments(), *validation))
         return Query("validation", validation) if validation and not self._done else None
 
     def contribute(self) -> Vector:
         if not self._assets:
-            return np.array([len(self._training)], dtype=np.float64)
+            return np.concatenate([[len(self._training)], self._first_changes])
         validation = [len(self.validating), self._judge()] if self.settings.validation else []
         if self.round == self.settings.rounds:
             return np.array(validation)
@@ -91,11 +110,14 @@ class WeightedAveraging(LocalEpochs):
         if not np.abs(move).max() <= MAX_MOVE:
             raise RunError(f"training diverged in round {self.round + 1}: lower the learning rate")
         share = len(self._training) / float(self._assets)
-        return np.concatenate([share * move, [share], validation])
+        return np.concatenate(
+            [share * move, [share], self._buffers.contribute(len(self._training)), validation]
+        )
 
     def absorb(self, total: Vector) -> None:
         if not self._assets:
             self._assets.fill_(max(total[0], 1))
+            self._buffers.note_changes(total[1:])
             return
         if self.settings.validation and self.round:
             self._keep_if_best(*total[-2:])
@@ -103,7 +125,11 @@ class WeightedAveraging(LocalEpochs):
             self._done.fill_(True)
             return
         self.apply_move(total[: self.shared_size] / max(total[self.shared_size], 1 / float(self._assets)))
+        self._buffers.absorb(total[self.shared_size + 1 : -2 if self.settings.validation else None])
         self._judged.copy_(self.weights)
+        self._buffers.judge()
+        if not self.settings.validation:
+            self._buffers.keep(self._newest_share())
 
     def _judge(self) -> float:
         self.load(self.weights)
@@ -115,9 +141,20 @@ class WeightedAveraging(LocalEpochs):
         self.losses[1, self.round - 1] = mean = loss / assets if assets else torch.nan
         if not (self.losses[1] < mean).any():
             self.kept.copy_(self._judged)
+            self._buffers.keep()
+
+    def checkpoint(self) -> Checkpoint:
+        weights, buffers = super().checkpoint()
+        return Checkpoint(weights, buffers if self.describe() else buffers | self._buffers.kept())
 
     def state(self) -> dict[str, Tensor]:
-        return super().state() | {"assets": self._assets, "judged": self._judged, "done": self._done}
+        own = {"assets": self._assets, "judged": self._judged, "done": self._done}
+        return super().state() | own | self._buffers.state()
+
+    def restore(self, state: bytes) -> None:
+        if len(self._buffers.is_changing):  # It decides which other tensors the state has.
+            self._buffers.is_changing.copy_(safetensors.torch.load(state)["changing"])
+        super().restore(state)
 
 
 class ClientPrivateAveraging(LocalEpochs):

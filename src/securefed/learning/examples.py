@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from securefed.dp.nested import Nested, map_tensors
 from securefed.dp.sampling import asset_ids
 
 Indices = NDArray[np.intp]
@@ -24,12 +25,19 @@ def middle_draws(ids: NDArray[np.uint64], count: int) -> NDArray[np.floating]:
 class Batch(NamedTuple):
     """Some assets' inputs, targets and ids, with the assets along the first axis."""
 
-    inputs: Tensor
-    targets: Tensor
+    inputs: Nested
+    targets: Nested
     ids: NDArray[np.uint64]
+
+    def to(self, device: torch.device) -> tuple[Nested, Nested]:
+        """The inputs and the targets on the `device`."""
+        inputs, targets = map_tensors(lambda part: part.to(device), (self.inputs, self.targets))
+        return inputs, targets
 
 
 class Examples(ABC):
+    """A client's assets, ready to be batched. Their `names` give the ids that key their random draws."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self.ids = asset_ids(names)
 

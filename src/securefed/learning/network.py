@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import copy_of, follow_weights, trainable
+from securefed.dp.nested import Nested, call
 from securefed.errors import InputError, RunError
 from securefed.learning.examples import Batch, Examples, Indices, middle_draws
 from securefed.learning.optimiser import ServerAdam
@@ -32,7 +33,7 @@ class Objective:
 
     client: str
     module: nn.Module
-    losses: Callable[[Tensor, Tensor], Tensor]  # from a batch's outputs and targets, one loss an asset
+    losses: Callable[[Any, Any], Tensor]  # from a batch's outputs and targets, one loss an asset
     examples: Examples
     personal: Sequence[str] = ()  # submodules or parameters that stay with the client (FedPer)
     separable: bool = False  # the module is known to keep no state from one asset to the next
@@ -40,6 +41,10 @@ class Objective:
     is_random: bool = False  # the module or the loss draws from torch's generator
     penalty: Callable[[nn.Module], Tensor] | None = None  # a term of the loss that reads only weights
     shares_buffers: bool = True  # averages buffers such as running statistics, unless the run is private
+
+    def is_personal(self, name: str) -> bool:
+        """Whether the parameter or buffer of this `name` stays with the client."""
+        return any(_is_within(name, layer) for layer in self.personal)
 
 
 class Checkpoint(NamedTuple):
@@ -56,7 +61,7 @@ class NetworkLearner(ABC):
         self.objective, self.settings = objective, settings
         named = trainable(objective.module, objective.order)
         self.parameters = list(named.values())
-        is_personal = _personal_entries(named, objective.personal)
+        is_personal = _personal_entries(named, objective)
         self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
         # A slice spares the copy that an index costs, in the usual case of nothing personal.
         self.shared: Tensor | slice = (~is_personal).nonzero()[:, 0] if objective.personal else slice(None)
@@ -111,8 +116,9 @@ class NetworkLearner(ABC):
         if into is None and not self.objective.separable:
             follow_weights(self.objective.module)
 
-    def on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return batch.inputs.to(self.weights.device), batch.targets.to(self.weights.device)
+    def on_device(self, batch: Batch) -> tuple[Nested, Nested]:
+        """The inputs and the targets of a `batch`, on the device of the weights."""
+        return batch.to(self.weights.device)
 
     def penalty_gradient(self, weights: Tensor) -> Tensor | None:
         """The gradient of the loss's terms that read no data, if it has any. `weights` must be loaded."""
@@ -143,8 +149,12 @@ class NetworkLearner(ABC):
         """Count a round whose model is in `weights`, and take it into the average of the last ones."""
         self._round += 1
         if not self.settings.validation:
-            averaged = max(1, round(self.settings.average * self.settings.rounds))
-            self.kept.lerp_(self.weights, 1 / max(1, self.round - (self.settings.rounds - averaged)))
+            self.kept.lerp_(self.weights, self._newest_share())
+
+    def _newest_share(self) -> float:
+        """The share of the round that has just ended in the average of the last rounds."""
+        averaged = max(1, round(self.settings.average * self.settings.rounds))
+        return 1 / max(1, self.round - (self.settings.rounds - averaged))
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that changes. Restoring writes into them, so none is ever replaced."""
@@ -191,7 +201,7 @@ class NetworkLearner(ABC):
 
     def _loss_sum(self, module: nn.Module, batch: Batch) -> Tensor:
         inputs, targets = self.on_device(batch)
-        return self.objective.losses(module(inputs), targets).sum()
+        return self.objective.losses(call(module, inputs), targets).sum()
 
     def export(self) -> Tensors:
         state = self.module_at(self.checkpoint()).state_dict()
@@ -202,14 +212,16 @@ class NetworkLearner(ABC):
         return {name: losses.tolist() for name, losses in curves if not losses.isnan().all()}
 
 
-def _personal_entries(named: dict[str, nn.Parameter], personal: Sequence[str]) -> Tensor:
-    def within(name: str, layer: str) -> bool:
-        return name == layer or name.startswith(f"{layer}.")
+def _is_within(name: str, layer: str) -> bool:
+    return name == layer or name.startswith(f"{layer}.")
 
-    for layer in personal:
-        if not any(within(name, layer) for name in named):
+
+def _personal_entries(named: dict[str, nn.Parameter], objective: Objective) -> Tensor:
+    names = [*named, *dict(objective.module.named_buffers())]
+    for layer in objective.personal:
+        if not any(_is_within(name, layer) for name in names):
             raise InputError(f"the module has no trainable layer named {layer!r} to keep personal")
-    flags = [any(within(name, layer) for layer in personal) for name in named]
+    flags = [objective.is_personal(name) for name in named]
     if all(flags):
         raise InputError("the module has no trainable layer left to share")
     return torch.tensor(flags).repeat_interleave(torch.tensor([value.numel() for value in named.values()]))
