@@ -55,7 +55,7 @@ def test_keygen_prints_the_plans_entry_and_overwrites_nothing(tmp_path, monkeypa
     }
     assert key.fingerprint in printed.err
     site, _ = Site.locate(Path("a"))
-    assert (site.data.train, site.policy.allow, site.policy.colluders) == ("../train.csv", (), 1)
+    assert (site.data.train, tuple(site.policy.allow), site.policy.colluders) == ("../train.csv", (), 1)
 
     assert execute(["keygen", "a"]) == 0
     assert key.text in capsys.readouterr().out
@@ -127,8 +127,8 @@ def test_a_run_folder_serves_one_process_one_party_one_plan_and_one_set_of_data(
     train = tmp_path / f"{SITE}-train.csv"
     rows = train.read_text()
     train.write_text("".join(rows.splitlines(keepends=True)[:-1]))
-    refused(deployment, "data has changed")
-    assert "Stopped: the training data has changed" in "".join(status(folder))
+    refused(deployment, "began with other data")
+    assert "Stopped: this folder's run began with other data" in "".join(status(folder))
     train.write_text(rows)
     assert SITE in deployment.run_here()
 
@@ -144,8 +144,8 @@ def test_a_folder_from_a_backup_makes_no_other_upload_under_the_same_mask(tmp_pa
         site.handle(request := orchestrator.coordinator.requests()[SITE])
         assert site.client.error is None
     with deployment.open_site(SITE, tmp_path / "backup") as site:
-        contribute = site.learner.contribute
-        monkeypatch.setattr(site.learner, "contribute", lambda: contribute() / 2)
+        contribute = site.task.learner.contribute
+        monkeypatch.setattr(site.task.learner, "contribute", lambda: contribute() / 2)
         site.handle(request)
         assert isinstance(site.client.error, SetBack)
 
