@@ -1,6 +1,9 @@
 import json
+import os
 import re
 import shutil
+import warnings
+from pathlib import Path
 
 import pytest
 from audited_fleets import run_into, two_regime_federation
@@ -77,3 +80,30 @@ def test_bad_input_exits_with_2(home, tmp_path, capsys):
     assert "a local run" in refusal(tmp_path)
     (tmp_path / "transcript.sqlite").write_text("not a database")
     assert "transcript.sqlite" in refusal(tmp_path)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_read_only_folder_is_left_alone(tmp_path, monkeypatch, capsys):
+    folder = run_into(tmp_path / "run", two_regime_federation(), rounds=1, hidden=1)
+    before = files_in(folder)
+    # File modes do not bind a test that runs as root.
+    monkeypatch.setattr(
+        "os.access", lambda path, mode: mode != os.W_OK or not Path(path).is_relative_to(folder)
+    )
+    with warnings.catch_warnings(action="always"):
+        assert execute(["audit", str(folder), "--no-simulate"]) == 0
+    printed = capsys.readouterr()
+    assert "is read-only" in printed.err
+    assert "No promise was found broken" in printed.out
+    assert "Report:" not in printed.out
+
+    assert execute(["audit", str(folder), "--no-simulate", "--out", str(tmp_path / "a" / "b")]) == 0
+    assert f"Report: {tmp_path}/a/b/audit.html" in capsys.readouterr().out
+    assert statuses(tmp_path / "a" / "b")["chain"] == "passed"
+    assert files_in(folder) == before
+
+    assert execute(["audit", str(folder), "--out", str(folder / "plan.toml")]) == 2
+    assert "cannot write to" in capsys.readouterr().err

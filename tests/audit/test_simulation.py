@@ -6,8 +6,8 @@ from audited_fleets import run_into, two_regime_federation
 
 import securefed
 from securefed.audit import games, leakage, mechanism, verdict
-from securefed.audit.bench import Bench
 from securefed.audit.evidence import CannotCheck
+from securefed.audit.fleets import FleetSimulator
 from securefed.crypto import ckks, masking
 from securefed.dp import gradients
 from securefed.dp.noise import Noise
@@ -21,11 +21,11 @@ FEDERATION = two_regime_federation()
 @pytest.fixture(autouse=True)
 def seeded_choices(monkeypatch):
     """Keys and noise stay fresh, and the limits below leave several standard errors for them."""
-    monkeypatch.setattr("securefed.audit.bench.default_rng", lambda: np.random.default_rng(0))
+    monkeypatch.setattr("securefed.audit.simulator.default_rng", lambda: np.random.default_rng(0))
 
 
-def bench_of(federation=FEDERATION, **options):
-    return Bench(prepare(federation, **{"rounds": 6, **options}))
+def simulator_of(federation=FEDERATION, **options):
+    return FleetSimulator(prepare(federation, **{"rounds": 6, **options}))
 
 
 def audit_of(folder, **options):
@@ -38,8 +38,8 @@ def successes(audit, view):
 
 
 def measured(measure, **options):
-    bench = bench_of(**{"epsilon": 3, **options})
-    return measure(bench, bench.plan.privacy)
+    simulator = simulator_of(**{"epsilon": 3, **options})
+    return measure(simulator, simulator.plan.privacy)
 
 
 def test_every_measurement_succeeds_against_plain(tmp_path):
@@ -79,30 +79,32 @@ def test_a_fault_that_only_a_colluder_can_use(tmp_path, monkeypatch):
 def test_a_ckks_key_that_all_clients_share(monkeypatch):
     secret = ckks.new_secret()
     monkeypatch.setattr(ckks, "new_secret", lambda: secret)
-    scores = leakage.recover_update(bench_of(aggregation="ckks")).scores
+    scores = leakage.recover_update(simulator_of(aggregation="ckks")).scores
     assert scores["allied_uploads"].value > 0.99
     assert not scores["uploads"].succeeds
 
 
 def test_dropping_a_client_isolates_it():
     federation = two_regime_federation((6, 6, 6, 6))
-    scores = leakage.isolate_client(bench_of(federation, dropouts=1, accept_exposure=True, rounds=9)).scores
+    scores = leakage.isolate_client(
+        simulator_of(federation, dropouts=1, accept_exposure=True, rounds=9)
+    ).scores
     assert scores["sums"].succeeds
     assert not scores["allied_uploads"].succeeds
     with pytest.raises(CannotCheck, match="no dropouts"):
-        leakage.isolate_client(bench_of())
+        leakage.isolate_client(simulator_of())
 
 
 def test_noise_hides_whether_an_asset_took_part():
-    scores = games.tell_membership_from_sums(bench_of(epsilon=1)).scores
+    scores = games.tell_membership_from_sums(simulator_of(epsilon=1)).scores
     assert scores["control"].value > 0.95
     assert scores["allied_sums"].value < 0.75
 
 
 def test_a_client_that_dominates_is_an_exposure():
-    bench = bench_of(two_regime_federation((30, 2, 2)), rounds=2)
-    assert "'plant-0'" in verdict._dominance(bench)["one client dominates"]
-    assert not verdict._dominance(bench_of(rounds=2))
+    simulator = simulator_of(two_regime_federation((30, 2, 2)), rounds=2)
+    assert "'plant-0'" in verdict._dominance(simulator)["one client dominates"]
+    assert not verdict._dominance(simulator_of(rounds=2))
 
 
 def test_a_sound_private_run_bears_out_its_epsilon(tmp_path):

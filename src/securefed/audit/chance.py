@@ -28,6 +28,7 @@ def of_surprise(total: ArrayLike, count: int) -> float:
 
 
 def of_small(words: Words) -> float:
+    """The chance that uniform `words` lie so near zero."""
     return of_surprise(surprise(words).sum(), words.size)
 
 

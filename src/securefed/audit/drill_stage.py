@@ -5,36 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from securefed.audit.views import FixedLearner
 from securefed.crypto.identity import Identity
 from securefed.dp.events import Gaussian
 from securefed.errors import RunError
 from securefed.protocol import messages
 from securefed.protocol.aggregation import Aggregation
-from securefed.protocol.learner import Query, Segment, Vector
+from securefed.protocol.learner import Query, Segment
 from securefed.protocol.messages import STATEMENT_BYTES, Stage
 from securefed.transport.inprocess import Simulation
 
 
-class _Decoy:
-    """A learner with nothing to hide that never ends. Its charge lets it run under any private plan."""
-
-    def describe(self) -> Query:
-        return Query("drill", (Segment(16, 1.0),), Gaussian(0.0))
-
-    def contribute(self) -> Vector:
-        return np.linspace(-1, 1, 16)
-
-    def absorb(self, total: Vector) -> None:
-        pass
-
-    def save(self) -> bytes:
-        return b""
-
-    def restore(self, state: bytes) -> None:
-        pass
-
-
-class Scene:
+class DrillRun:
     """An honest run up to some point, after which a drill forges requests to the victim, the first client.
 
     `round` is the victim's second turn, so there is an earlier sum to lie about.
@@ -44,11 +26,14 @@ class Scene:
         self, rules: Aggregation, clients: int, identities: Mapping[str, Identity] | None = None
     ) -> None:
         self.rules, self.round = rules, rules.cohorts
-        learners = {f"client {place}": _Decoy() for place in range(clients)}
+        # The charge lets these sums run under any private plan. No drill gets to the last of them.
+        queries = [Query("drill", (Segment(16, 1.0),), Gaussian(0.0))] * (4 * rules.cohorts)
+        vectors = [np.linspace(-1, 1, 16)] * len(queries)
+        learners = {f"client {index}": FixedLearner(queries, vectors) for index in range(clients)}
         self.simulation = Simulation(rules, learners, identities=identities)
         self.manifest = self.simulation.manifest
         self.victim = self.manifest.names[0]
-        self.cohort = [self.manifest.names[place] for place in self.manifest.cohort(0)]
+        self.cohort = [self.manifest.names[index] for index in self.manifest.cohort(0)]
         self.first_stage: Stage = "keys" if rules.dropouts else "upload"
 
     def until(self, stage: Stage | None = None, round: int | None = None) -> bytes:
@@ -65,6 +50,7 @@ class Scene:
         return self.request(self.victim)
 
     def request(self, name: str) -> bytes:
+        """The honest coordinator's present request to the client of this `name`."""
         return self.simulation.coordinator.requests()[name]
 
     def statement(self, name: str, request: bytes) -> bytes:
@@ -75,11 +61,16 @@ class Scene:
             raise RunError(f"the drill could not be set up: {client.error}")
         return reply[:STATEMENT_BYTES]
 
-    def earlier_run(self) -> "Scene":
-        return Scene(self.rules, len(self.manifest.names), self.simulation.identities)
+    def earlier_run(self) -> "DrillRun":
+        """Another run of the same members, whose messages a drill can replay."""
+        return DrillRun(self.rules, len(self.manifest.names), self.simulation.identities)
+
+
+Scene = DrillRun
 
 
 def field(request: bytes, name: str) -> Any:
+    """The value of the field with this `name` in a `request`."""
     return messages.read_frame(request).fields[name]
 
 
@@ -90,10 +81,12 @@ def edited(message: bytes, content: bytes | None = None, /, **changes: Any) -> b
 
 
 def last_total(request: bytes) -> bytes:
+    """The latest of the totals that a `request` carries."""
     return request[-field(request, "totals")[-1] :]
 
 
 def with_last_total(request: bytes, total: bytes) -> bytes:
+    """The `request` with another `total` in place of its latest."""
     *sizes, last = field(request, "totals")
     earlier = bytes(messages.read_frame(request).payload[:-last])
     return edited(request, earlier + total, totals=[*sizes, len(total)])

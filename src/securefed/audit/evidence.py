@@ -39,6 +39,7 @@ class Check:
 
 
 def judged(name: str, faults: Sequence[str], evidence: str) -> Check:
+    """The check of this `name`: failed with the first of `faults`, or else passed with `evidence`."""
     if not faults:
         return Check(name, "passed", evidence)
     more = f" (And {len(faults) - 1:,} more like it.)" if len(faults) > 1 else ""
@@ -46,5 +47,6 @@ def judged(name: str, faults: Sequence[str], evidence: str) -> Check:
 
 
 def sentence(error: Exception) -> str:
+    """The text of an `error`, with a capital and a full stop."""
     text = str(error)
     return f"{text[:1].upper()}{text[1:]}."

@@ -24,6 +24,8 @@ CHECKS = ("closing", "sites", "sums", "fields", "hiding", "reuse", "budget")
 
 @dataclass
 class Inventory:
+    """The checks on a transcript, the classes of its fields, and what it declares."""
+
     checks: list[Check]
     fields: list[dict[str, str | int]] = field(default_factory=list)
     declared: dict[int, Declaration] = field(default_factory=dict)  # by round

@@ -9,7 +9,7 @@ import numpy as np
 from securefed.audit import chance
 from securefed.audit.chance import Words
 from securefed.audit.evidence import Check, judged
-from securefed.audit.unmasking import Knowledge, coefficients, tally_of
+from securefed.audit.unmasking import KnownSecrets, coefficients, tally_of
 from securefed.crypto.ckks import EncryptedTally
 from securefed.crypto.randomness import BLOCK_BYTES
 from securefed.crypto.ring import WORD, Shape, Tally
@@ -29,16 +29,17 @@ class Series:
 
     def __init__(self) -> None:
         self.count, self.least = 0, 1.0
-        self.by_place = np.zeros(1)
+        self.by_position = np.zeros(1)
 
     def add(self, words: Words) -> None:
+        """Take in one vector of `words`."""
         surprise = chance.surprise(words)
-        self.count, self.by_place = self.count + 1, self.by_place + surprise
+        self.count, self.by_position = self.count + 1, self.by_position + surprise
         self.least = min(self.least, chance.of_surprise(surprise.sum(), len(words)))
 
     def chance(self) -> float:
-        """Of its smallest vector, or of the place that is smallest over all of its vectors."""
-        return 2 * min(self.least * self.count, chance.of_surprise(self.by_place, self.count))
+        """Of its smallest vector, or of the position that is smallest over all of its vectors."""
+        return 2 * min(self.least * self.count, chance.of_surprise(self.by_position, self.count))
 
 
 class Payloads:
@@ -58,6 +59,7 @@ class Payloads:
         self.readable = set(self._faults.values())  # the kinds of message whose payloads are not uniform
 
     def hiding(self) -> Check:
+        """Whether every hidden payload looks uniform."""
         faults = list(self._faults)
         if self._rules.scheme == "plain" and self._uploads:
             seen = f" The bytes show it. {faults[0]}" if faults else ""
@@ -65,6 +67,7 @@ class Payloads:
         return self._judged("hiding", faults, "look uniform, without the masks that the coordinator knows")
 
     def reuse(self) -> Check:
+        """Whether every mask is fresh."""
         if self._rules.scheme == "plain":
             return Check("reuse", "not promised", "The plan uses no masks.")
         chances = {text: min(own) * len(own) for text, own in self._repeats.items()}
@@ -85,6 +88,7 @@ class Payloads:
         return self._judged("reuse", chance.alarms(chances), evidence)
 
     def sums(self) -> Check:
+        """Whether each sum that is kept is the sum of its uploads."""
         if self._missing and (self._rules.transcript == "all" or self._kept_bytes <= PAYLOAD_BUDGET):
             return Check(
                 "sums", "failed", f"{self._missing:,} payloads that the transcript must keep are gone."
@@ -126,7 +130,11 @@ class Payloads:
         uploads = [entry for entry in entries if entry.kind == "upload"]
         self._uploads += len(uploads)
         contributors = messages.validated(Total, total.fields).contributors if total else ()
-        known = Knowledge.revealed(entries, contributors) if total and self._rules.dropouts else Knowledge({})
+        known = (
+            KnownSecrets.revealed(entries, contributors)
+            if total and self._rules.dropouts
+            else KnownSecrets({})
+        )
         summed = []
         for entry in uploads:
             declared = messages.validated(Declaration, entry.fields)

@@ -1,19 +1,24 @@
 """A whole audit of a run folder."""
 
-from collections.abc import Callable, Sequence
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from securefed.audit import games, inversion, leakage, mechanism, verdict
-from securefed.audit.bench import Bench
 from securefed.audit.chance import ALARM
-from securefed.audit.drills import Outcome, run_drills
+from securefed.audit.drills import DrillResult, run_drills
 from securefed.audit.evidence import PRIVACY_PROMISES, PROMISES, CannotCheck, Check, judged, sentence
+from securefed.audit.fleets import FleetSimulator, experiment_of
 from securefed.audit.inventory import Inventory, take_inventory
-from securefed.audit.leakage import Measured
-from securefed.audit.sources import experiment_of, open_transcript, signed_plan, site_records
+from securefed.audit.leakage import Measurement
+from securefed.audit.simulator import Simulator
+from securefed.audit.sources import open_transcript, signed_plan, site_records
 from securefed.audit.views import View
 from securefed.errors import InputError, SecureFedError
 from securefed.experiments.folder import RESULT, write_json
@@ -23,11 +28,20 @@ from securefed.experiments.turns import one_at_a_time
 from securefed.files import write_atomically
 from securefed.learning.settings import Privacy
 from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.manifest import Manifest
 from securefed.rul.fleet import Federation
+from securefed.rul.models.factory import ModelOption
+from securefed.rul.plan import Plan
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from securefed.embedding.agreement import Agreement
+    from securefed.embedding.task import Loss, Penalty
 
 FORMAT = 1
 JSON, PAGE = "audit.json", "audit.html"
-MEASUREMENTS: dict[str, tuple[str, Callable[[Bench], Measured]]] = {
+MEASUREMENTS: dict[str, tuple[str, Callable[[Simulator], Measurement]]] = {
     "update": ("Recover one client's update", leakage.recover_update),
     "regime": ("Tell a client's operating regime", games.tell_regime),
     "size": ("Tell a client's fleet size", games.tell_size),
@@ -46,15 +60,16 @@ Found = TypeVar("Found")
 
 @dataclass(frozen=True)
 class Audit:
-    """`summary` is the content of audit.json."""
+    """What an audit found. `summary` is the content of audit.json, and `page` the audit.html it wrote."""
 
     summary: dict[str, Any] = field(repr=False)
     verdict: str
     findings: list[dict[str, str]]
     exposures: list[dict[str, str]]
+    page: Path | None = None
 
     def status(self, check: str) -> str:
-        """passed, failed, not checked or not promised."""
+        """The status of the `check` of that name: passed, failed, not checked or not promised."""
         return next(own["status"] for own in self.summary["checks"] if own["name"] == check)
 
 
@@ -62,52 +77,78 @@ class Audit:
 def audit(
     run_folder: Path | str,
     *,
-    data: Path | str | Federation | None = None,
+    data: Path | str | Federation | Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+    model: ModelOption | None = None,
+    module: "nn.Module | None" = None,
+    loss: "Loss | None" = None,
+    penalty: "Penalty | None" = None,
+    agreement: "Agreement | None" = None,
     sites: Sequence[Path | str] = (),
     simulate: bool = True,
+    out: Path | str | None = None,
     write: bool = True,
     progress: bool = False,
 ) -> Audit:
-    """Audit a run and, if `write`, leave audit.json and audit.html in its folder.
+    """Audit a run, and write audit.json and audit.html.
 
-    `data` takes the place of what the run was trained on: the folder of a public data set, a plan file that
-    names each client's files, or a loaded federation. `sites` are clients' own folders. Without `simulate`
-    the audit needs no data, and only reads the transcript and runs the drills.
+    Args:
+        run_folder: the folder of a run or of its coordinator.
+        data: what the simulations train on. For a plan it replaces the run's own data: the folder of a public
+            data set, a plan file that names each client's files, or a loaded federation. For an embedded run
+            it maps each client's name to its items, or is one sequence of items to share out.
+        model: for a plan with an own model, its factory or the text "package.module:factory".
+        module: the module of an embedded run, with the weights that the run began with.
+        loss: the loss of an embedded run, as its clients were given it.
+        penalty: its penalty on the weights, if it had one.
+        agreement: the agreement of an embedded run. With it, `module` may have any weights.
+        sites: clients' own folders, to compare with the transcript.
+        simulate: if false, the audit needs no data, and only reads the transcript and runs the drills.
+        out: the folder for the two files. By default it is `run_folder`, unless that is read-only.
+        write: if false, no file is written.
+        progress: shows a progress bar.
     """
     folder = Path(run_folder)
     transcript = open_transcript(folder)
     manifest = transcript.manifest
     plan, privacy, plan_check = signed_plan(folder, manifest)
     records = site_records(folder, [*map(Path, sites)])
+    destination = _destination(folder, out) if write else None
 
-    bench: Bench | str = "The audit was asked not to simulate."
-    if simulate:
-        try:
-            bench = Bench(experiment_of(folder, plan, data))
-        except InputError as error:
-            if data is not None:
-                raise
-            bench = sentence(error)
+    embedded = {"module": module, "loss": loss, "penalty": penalty, "agreement": agreement}
+    embedded = {name: value for name, value in embedded.items() if value is not None}
+    with progress_bar("audit", progress) as report, ExitStack() as modes:
+        if embedded:
+            import torch
 
-    with progress_bar("audit", progress) as report:
+            modes.enter_context(torch.inference_mode(False))  # with gradients, whatever the host has set
+        simulator: Simulator | str = "The audit was asked not to simulate."
+        if simulate:
+            try:
+                simulator = _simulator(folder, manifest, plan, data, model, embedded)
+            except InputError as error:
+                if data is not None or model is not None or embedded:
+                    raise
+                simulator = sentence(error)
         inventory = take_inventory(transcript, privacy, records, finished=(folder / RESULT).is_file())
         checks = [plan_check, *inventory.checks]
-        rerun = _attempt(lambda bench: _same_sums(bench, inventory), bench)
+        rerun = _attempt(lambda simulator: _same_sums(simulator, inventory), simulator)
         if isinstance(rerun, str):
-            bench, rerun = rerun, Check("rerun", "not checked", rerun)
-        attempts: dict[str, Measured | str] = {}
+            simulator, rerun = rerun, Check("rerun", "not checked", rerun)
+        attempts: dict[str, Measurement | str] = {}
         for name, (_, measure) in MEASUREMENTS.items():
             report((len(attempts) + 3) / (len(MEASUREMENTS) + 5))
-            attempts[name] = _attempt(measure, bench)
-        measured = {name: own for name, own in attempts.items() if isinstance(own, Measured)}
-        checks += [rerun, _uploads(manifest.rules, measured, bench)]
-        figures = _mechanism(bench, privacy, checks)
+            attempts[name] = _attempt(measure, simulator)
+        measured = {name: own for name, own in attempts.items() if isinstance(own, Measurement)}
+        checks += [rerun, _uploads(manifest.rules, measured, simulator)]
+        figures = _mechanism(simulator, privacy, checks)
         drills = run_drills(manifest.rules, len(manifest.names))
         checks.append(_drills(drills))
         report(1)
 
     checks.sort(key=lambda check: list(PROMISES).index(check.name))
-    exposures = verdict.exposures(manifest, privacy, measured, None if isinstance(bench, str) else bench)
+    exposures = verdict.exposures(
+        manifest, privacy, measured, None if isinstance(simulator, str) else simulator
+    )
     summary: dict[str, Any] = {
         "format": FORMAT,
         "title": title_of(plan) if plan else folder.resolve().name,
@@ -128,25 +169,65 @@ def audit(
         "credit": plan.data.credit if plan else None,
         "pictures": {name: own.picture for name, own in measured.items() if own.picture},
     }
-    if write:
+    page = None
+    if destination:
         from securefed.reports.audit import audit_report
 
-        write_json(folder / JSON, summary)
-        write_atomically(folder / PAGE, audit_report(summary).encode())
-    return Audit(summary, summary["verdict"]["text"], summary["findings"], exposures)
+        write_json(destination / JSON, summary)
+        write_atomically(page := destination / PAGE, audit_report(summary).encode())
+    return Audit(summary, summary["verdict"]["text"], summary["findings"], exposures, page)
 
 
-def _attempt(measure: Callable[[Bench], Found], bench: Bench | str) -> Found | str:
+def _destination(folder: Path, out: Path | str | None) -> Path | None:
+    """The folder for the two files. It is settled first, so that no audit is lost at its end."""
+    if out is None:
+        if os.access(folder, os.W_OK):
+            return folder
+        warnings.warn(f"{folder} is read-only, so no report is written: give out, or --out", stacklevel=4)
+        return None
+    try:
+        Path(out).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}") from None
+    return Path(out)
+
+
+def _simulator(
+    folder: Path,
+    manifest: Manifest,
+    plan: Plan | None,
+    data: Any,
+    model: ModelOption | None,
+    embedded: dict[str, Any],
+) -> Simulator:
+    """`embedded` has those arguments of `audit` that were given, and that only an embedded run takes."""
+    if plan is not None:
+        if embedded:
+            raise InputError(f"{next(iter(embedded))} is for an embedded run, and this run has a plan")
+        return FleetSimulator(experiment_of(folder, plan, data, model))
+    if model is not None:
+        raise InputError("model is for a run with a plan: an embedded run takes module, loss and data")
+    if data is None or not {"module", "loss"} <= embedded.keys():
+        raise InputError(
+            "to simulate an embedded run, call securefed.audit(folder, module=..., loss=..., data=...)"
+        )
+    from securefed.audit.items import ItemSimulator
+
+    return ItemSimulator(manifest, data, **embedded)
+
+
+def _attempt(measure: Callable[[Simulator], Found], simulator: Simulator | str) -> Found | str:
     """The result, or the reason why there is none."""
     try:
-        return bench if isinstance(bench, str) else measure(bench)
+        return simulator if isinstance(simulator, str) else measure(simulator)
     except (CannotCheck, SecureFedError) as error:
         return sentence(error)
 
 
-def _same_sums(bench: Bench, inventory: Inventory) -> Check:
+def _same_sums(simulator: Simulator, inventory: Inventory) -> Check:
     """What the simulation shows carries over to the run only if both send the same kinds of sum."""
-    shared = [seen for seen in bench.rerun if seen.round in inventory.declared]
+    shared = [seen for seen in simulator.rerun if seen.round in inventory.declared]
     if not shared:
         return Check("rerun", "not checked", "No sound upload is there to compare.")
     faults = []
@@ -160,7 +241,7 @@ def _same_sums(bench: Bench, inventory: Inventory) -> Check:
     )
 
 
-def _uploads(rules: Aggregation, measured: dict[str, Measured], bench: Bench | str) -> Check:
+def _uploads(rules: Aggregation, measured: dict[str, Measurement], simulator: Simulator | str) -> Check:
     hidden: dict[View, str] = {"uploads": "the coordinator reads one client's uploads"}
     if rules.colluders:
         hidden["allied_uploads"] = "the coordinator and one client read another client's uploads"
@@ -175,7 +256,7 @@ def _uploads(rules: Aggregation, measured: dict[str, Measured], bench: Bench | s
     ]
     controlled = {name for name, _, own in scores if own.scores["control"].succeeds}
     if not faults and not controlled:
-        reason = bench if isinstance(bench, str) else "No measurement succeeded against the control."
+        reason = simulator if isinstance(simulator, str) else "No measurement succeeded against the control."
         return Check("uploads", "not checked", reason)
     evidence = (
         f"{len(controlled)} measurements succeed against the control, and do no better than guessing here."
@@ -183,12 +264,12 @@ def _uploads(rules: Aggregation, measured: dict[str, Measured], bench: Bench | s
     return judged("uploads", faults, evidence)
 
 
-def _mechanism(bench: Bench | str, privacy: Privacy | None, checks: list[Check]) -> dict[str, float]:
+def _mechanism(simulator: Simulator | str, privacy: Privacy | None, checks: list[Check]) -> dict[str, float]:
     figures = {}
     for name, measure in MECHANISM.items():
         if privacy is None:
             checks.append(Check(name, "not promised", "The plan has no differential privacy."))
-        elif isinstance(found := _attempt(partial(measure, privacy=privacy), bench), str):
+        elif isinstance(found := _attempt(partial(measure, privacy=privacy), simulator), str):
             checks.append(Check(name, "not checked", found))
         else:
             checks.append(found.check)
@@ -196,7 +277,7 @@ def _mechanism(bench: Bench | str, privacy: Privacy | None, checks: list[Check])
     return figures
 
 
-def _drills(outcomes: Sequence[Outcome]) -> Check:
+def _drills(outcomes: Sequence[DrillResult]) -> Check:
     faults = [
         f"The coordinator tried to {own.attempt}, and was not rightly refused: {own.detail}."
         for own in outcomes
@@ -229,7 +310,7 @@ def _privacy(
     }
 
 
-def _measurement(name: str, found: Measured | str) -> dict[str, Any]:
+def _measurement(name: str, found: Measurement | str) -> dict[str, Any]:
     entry = {"name": name, "question": MEASUREMENTS[name][0]}
     if isinstance(found, str):
         return entry | {"status": "not checked", "detail": found}

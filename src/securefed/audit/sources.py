@@ -1,24 +1,20 @@
-"""What an audit reads: the transcript, the sites' records, the signed plan and the data."""
+"""What an audit reads: the transcript, the sites' records and the signed plan."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from securefed.audit.evidence import Check, judged
 from securefed.errors import InputError
 from securefed.experiments.folder import PLAN
-from securefed.experiments.origin import Origin
-from securefed.experiments.run import Experiment, prepare
 from securefed.learning.settings import Privacy
 from securefed.protocol.manifest import Manifest
 from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE
 from securefed.protocol.transcript import Transcript
-from securefed.rul.fleet import Federation
 from securefed.rul.plan import Plan
 
 
 def open_transcript(folder: Path) -> Transcript:
+    """The transcript in a run's `folder`, or in a coordinator's own."""
     for own in (folder / "coordinator", folder):
         if (own / COORDINATOR_FILE).is_file():
             return Transcript(own)
@@ -56,11 +52,10 @@ def signed_plan(folder: Path, manifest: Manifest) -> tuple[Plan | None, Privacy 
             f"the plan in {COORDINATOR_FILE} is damaged, or of a later version of securefed: {error}"
         ) from None
     if not (folder / PLAN).is_file():
-        return (
-            plan,
-            privacy,
-            Check("plan", "not checked", f"The folder has no {PLAN}; the signed plan is used."),
-        )
+        check = Check("plan", "not checked", f"The folder has no {PLAN}; the signed plan is used.")
+        if plan is None:
+            check = Check("plan", "not promised", "An embedded run keeps no plan beside the signed one.")
+        return plan, privacy, check
     stored = Plan.read(folder / PLAN)
     roster = manifest.roster
     faults = []
@@ -73,25 +68,3 @@ def signed_plan(folder: Path, manifest: Manifest) -> tuple[Plan | None, Privacy 
         ):
             faults.append(f"The transcript's roster does not have the identity of {member.name!r}.")
     return plan, privacy, judged("plan", faults, f"{PLAN} matches the transcript's plan, rules and roster.")
-
-
-def experiment_of(folder: Path, plan: Plan | None, data: Path | str | Federation | None) -> Experiment:
-    if plan is None:
-        raise InputError("the run trained a user's own module, which the audit cannot build again")
-    origin = Origin.of_run(folder)
-    loaded = data if isinstance(data, Federation) else origin.load(plan.name, Path(data) if data else None)
-    settings: dict[str, Any] = {
-        "training": plan.training,
-        "aggregation": plan.aggregation,
-        "privacy": plan.privacy,
-    }
-    settings["start"] = None  # a rerun begins from the seed, since the earlier model is not at hand
-    loaded = replace(loaded, plan=loaded.plan.model_copy(update=settings))
-    clients = len(plan.clients) if plan.split and not loaded.plan.split else None
-    split = plan.split if clients else None
-    experiment = prepare(loaded, clients=clients, split=split, holdout=origin.holdout, censor=plan.censor)
-    if list(experiment.federation.fleets) != [member.name for member in plan.clients]:
-        raise InputError("the data at hand is not that of the plan's clients")
-    if experiment.plan.data.features != plan.data.features:
-        raise InputError("the data at hand does not have the plan's features")
-    return replace(experiment, federation=replace(experiment.federation, plan=plan))

@@ -15,8 +15,8 @@ from securefed.protocol.messages import NOTHING, Statement
 from securefed.protocol.transcript import Entry
 
 
-class Knowledge:
-    """The secrets of one round that an observer holds, by the place of their owner in the roster.
+class KnownSecrets:
+    """The secrets of one round that an observer holds, by the index of their owner in the roster.
 
     `public` has each contributor's key that masks are agreed with.
     """
@@ -27,7 +27,7 @@ class Knowledge:
         self.seeds: dict[int, bytes] = {}
 
     @classmethod
-    def revealed(cls, entries: Sequence[Entry], survivors: Collection[int]) -> "Knowledge":
+    def revealed(cls, entries: Sequence[Entry], survivors: Collection[int]) -> "KnownSecrets":
         """What recovery from dropouts shows the coordinator: survivors' self masks, and the others' keys."""
         shares = {
             entry.statement.sender: messages.pieces(entry.payload, shamir.SHARE_BYTES)
@@ -48,9 +48,11 @@ class Knowledge:
         return known
 
     def context(self, upload: Statement) -> bytes:
+        """What binds the masks of an `upload` to its run and round."""
         return messages.pad_context(upload.run, upload.round, upload.head, upload.subject, self.key_set)
 
     def strip(self, tally: Tally, upload: Statement, *, wide_only: bool = False) -> Tally:
+        """The `tally` of an `upload`, less every mask that these secrets give."""
         owner, context, secrets = upload.sender, self.context(upload), {}
         for peer in self.public.keys() - {owner} if owner in self.public else ():
             for holder, other in ((owner, peer), (peer, owner)):
@@ -64,6 +66,7 @@ class Knowledge:
 
 
 def tally_of(shape: Shape, payload: Buffer) -> Tally:
+    """The integers in a `payload` of this `shape`."""
     tally = Tally(shape)
     tally.add(payload)
     return tally

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from securefed.audit.bench import Bench
 from securefed.audit.evidence import Check
-from securefed.audit.leakage import Measured
+from securefed.audit.leakage import Measurement
+from securefed.audit.simulator import Simulator
 from securefed.learning.settings import Privacy
 from securefed.protocol.manifest import Manifest
 
@@ -24,6 +24,7 @@ DEEDS = {
 
 
 def verdict(checks: Sequence[Check], exposures: Sequence[Exposure]) -> dict[str, str]:
+    """The `level` and the `text` that sum up the `checks` and the `exposures`."""
     failed, skipped = (
         sum(check.status == status for check in checks) for status in ("failed", "not checked")
     )
@@ -62,14 +63,14 @@ def who_learns_what(
         if failed & {"budget", "clipping", "noise", "canaries"}:
             return "Not protected as claimed."
         if privacy.trust == "distributed" and (
-            failed & {"hiding", "uploads", "reuse"} or allied > rules.colluders
+            failed & {"hiding", "uploads", "reuse"} or (allied and not rules.colluders)
         ):
             return "Less protected than epsilon says."
         declared = "" if status["clipping"] == status["noise"] == "passed" else " (declared, not verified)"
         return f"Limited by epsilon {privacy.epsilon:g}{declared}."
 
     blind = rules.scheme == "ckks" and not failed & {"hiding", "uploads", "reuse"}
-    noised = ", with noise" * bool(privacy)
+    noised = ", with noise" if privacy else ""
     own_update, sums = (
         f"Yes{noised}: the sum less its own.",
         f"Yes{noised}, and the sum of the other clients.",
@@ -90,7 +91,10 @@ def who_learns_what(
 
 
 def exposures(
-    manifest: Manifest, privacy: Privacy | None, measured: Mapping[str, Measured], bench: Bench | None
+    manifest: Manifest,
+    privacy: Privacy | None,
+    measured: Mapping[str, Measurement],
+    simulator: Simulator | None,
 ) -> list[Exposure]:
     """What the plan does not promise, with figures from the view of the coordinator and one client."""
     rules, found = manifest.rules, {}
@@ -137,20 +141,22 @@ def exposures(
             "The plan promises nothing once a single client sides with the coordinator. "
             "With two clients in a sum, each learns the other's update."
         )
-    if bench:
-        found |= _dominance(bench)
+    if simulator:
+        found |= _dominance(simulator)
     return [{"name": name, "text": text} for name, text in found.items()]
 
 
-def _dominance(bench: Bench) -> dict[str, str]:
+def _dominance(simulator: Simulator) -> dict[str, str]:
     found = {}
-    sizes = np.sum([[np.linalg.norm(own) for own in seen.vectors.values()] for seen in bench.updates], axis=0)
+    sizes = np.sum(
+        [[np.linalg.norm(own) for own in seen.vectors.values()] for seen in simulator.updates], axis=0
+    )
     if sizes.max() > DOMINANT_SHARE * sizes.sum():
-        name = bench.plan.clients[list(bench.updates[0].vectors)[sizes.argmax()]].name
+        name = simulator.names[list(simulator.updates[0].vectors)[sizes.argmax()]]
         found["one client dominates"] = (
             f"{name!r} makes up {sizes.max() / sizes.sum():.0%} of the updates, so the sum is near its own."
         )
-    exact = [seen for seen in bench.rerun if seen.query.charge is None]
+    exact = [seen for seen in simulator.rerun if seen.query.charge is None]
     alone = sum(int((np.count_nonzero(list(seen.vectors.values()), axis=0) == 1).sum()) for seen in exact)
     if alone:
         found["entries from one client"] = (

@@ -8,24 +8,24 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.audit.unmasking import Knowledge, tally_of, without_key
-from securefed.audit.watch import Sum, Unsaved, watch
+from securefed.audit.unmasking import KnownSecrets, tally_of, without_key
+from securefed.audit.watch import RoundRecord, watch
 from securefed.crypto import ckks
 from securefed.protocol.aggregation import Aggregation, Scheme
 from securefed.protocol.learner import Query, Vector
 from securefed.transport.inprocess import Away
 
-TARGET, ALLY = 0, 1  # places in the roster
+TARGET, COLLUDER = 0, 1  # indices in the roster
 MOST_CLIENTS = 8  # fewer clients only make a sum say more of each
 
-# The ally is one client that tells the coordinator all it knows. The control has neither hiding nor noise.
+# In allied views the colluder tells the coordinator all it knows. The control has no hiding and no noise.
 View = Literal["control", "uploads", "sums", "allied_uploads", "allied_sums"]
 Estimates = dict[View, Vector]
-Places = NDArray[np.intp]
+Positions = NDArray[np.intp]
 
 
-class Script(Unsaved):
-    """A learner that sends given vectors."""
+class FixedLearner:
+    """A learner that sends one of `vectors` for each of `queries`, and never restarts."""
 
     def __init__(self, queries: Sequence[Query], vectors: Sequence[Vector]) -> None:
         self._steps = list(zip(queries, vectors, strict=True))[::-1]
@@ -39,6 +39,12 @@ class Script(Unsaved):
     def absorb(self, total: Vector) -> None:
         self._steps.pop()
 
+    def save(self) -> bytes:
+        return b""
+
+    def restore(self, state: bytes) -> None:
+        pass
+
 
 @dataclass(frozen=True)
 class Testbed:
@@ -49,12 +55,14 @@ class Testbed:
 
     @classmethod
     def like(cls, rules: Aggregation, clients: int) -> "Testbed":
+        """The testbed for a run with these `rules` and this number of `clients`."""
         changes = {"cohorts": 1, "accept_exposure": True}
         if (clients := clients // rules.cohorts) > MOST_CLIENTS:
             changes |= {"dropouts": min(rules.dropouts, 2), "colluders": min(rules.colluders, 2)}
         return cls(rules.model_copy(update=changes), min(clients, MOST_CLIENTS))
 
     def under(self, scheme: Scheme) -> "Testbed":
+        """The same testbed with another `scheme` of aggregation."""
         if scheme == self.rules.scheme:
             return self
         return Testbed(self.rules.model_copy(update={"scheme": scheme, "dropouts": 0}), self.clients)
@@ -63,30 +71,33 @@ class Testbed:
         """How many clients' vectors an estimate holds."""
         return {"sums": self.clients, "allied_sums": self.clients - 1}.get(view, 1)
 
-    def observe(self, queries: Sequence[Query], places: Places, vectors: Vector) -> Estimates:
-        """Each view's estimate, as [trials, places], of the target's part of [clients, trials, places].
+    def observe(self, queries: Sequence[Query], positions: Positions, vectors: Vector) -> Estimates:
+        """Each view's estimate, as [trials, positions], of the target's part of [clients, trials, positions].
 
-        `places` are rising indices into the queries' vectors laid end to end. Every entry is hidden and
+        `positions` are rising indices into the queries' vectors laid end to end. Every entry is hidden and
         noised on its own, so all trials can travel side by side in one sum.
         """
         bare = [replace(query, charge=None, clip=None) for query in queries]
-        control = self.under("plain").estimates(bare, places, vectors)["uploads"]
-        return {"control": control, **self.estimates(queries, places, vectors)}
+        control = self.under("plain").estimates(bare, positions, vectors)["uploads"]
+        return {"control": control, **self.estimates(queries, positions, vectors)}
 
     def estimates(
-        self, queries: Sequence[Query], places: Places, vectors: Vector, away: Away | None = None
+        self, queries: Sequence[Query], positions: Positions, vectors: Vector, away: Away | None = None
     ) -> Estimates:
-        trials, parts = vectors.shape[1], list(_parts(queries, places, vectors.shape[1]))
-        scripts = {
-            str(client): Script([query for query, _ in parts], [own[:, part].T.ravel() for _, part in parts])
+        """As `observe`, without the control. `away` says when a client cannot be reached."""
+        trials, parts = vectors.shape[1], list(_parts(queries, positions, vectors.shape[1]))
+        learners = {
+            str(client): FixedLearner(
+                [query for query, _ in parts], [own[:, part].T.ravel() for _, part in parts]
+            )
             for client, own in enumerate(vectors)
         }
-        seen = [self._read(one) for one in watch(self.rules, scripts, away=away, wire=True)]
+        seen = [self._read(one) for one in watch(self.rules, learners, away=away, wire=True)]
         return {view: np.hstack([own[view].reshape(-1, trials).T for own in seen]) for view in seen[0]}
 
-    def _read(self, seen: Sum) -> Estimates:
+    def _read(self, seen: RoundRecord) -> Estimates:
         estimates: Estimates = {"sums": seen.total}
-        estimates["allied_sums"] = seen.total - seen.vectors[ALLY] - seen.noise[ALLY]
+        estimates["allied_sums"] = seen.total - seen.vectors[COLLUDER] - seen.noise[COLLUDER]
         if self.rules.scheme == "ckks":
             summed = ckks.EncryptedTally(seen.layout.shape)
             for entry in seen.entries:
@@ -98,19 +109,19 @@ class Testbed:
             estimates["allied_uploads"] = self._read_upload(seen, allied=True)
         return estimates
 
-    def _read_upload(self, seen: Sum, *, allied: bool) -> Vector:
+    def _read_upload(self, seen: RoundRecord, *, allied: bool) -> Vector:
         signed = {(entry.kind, entry.statement.sender): entry for entry in seen.entries if entry.statement}
         upload, shape, scheme = signed["upload", TARGET], seen.layout.shape, self.rules.scheme
         assert upload.statement and upload.payload
         if self.rules.dropouts:
-            known = Knowledge.revealed(seen.entries, seen.vectors)
+            known = KnownSecrets.revealed(seen.entries, seen.vectors)
         else:
-            hellos = (signed["hello", place].statement for place in seen.vectors)
-            known = Knowledge({hello.sender: hello.subject for hello in hellos if hello})
+            hellos = (signed["hello", index].statement for index in seen.vectors)
+            known = KnownSecrets({hello.sender: hello.subject for hello in hellos if hello})
         if allied:
-            known.keys[ALLY] = seen.mask_keys[ALLY]
+            known.keys[COLLUDER] = seen.mask_keys[COLLUDER]
         tally = without_key(shape, upload.payload) if scheme == "ckks" else tally_of(shape, upload.payload)
-        for key in seen.ckks_keys.get(ALLY, []) if allied else []:
+        for key in seen.ckks_keys.get(COLLUDER, []) if allied else []:
             with suppress(ckks.DecryptionError):
                 tally = ckks.decrypt(shape, upload.payload, key, known.context(upload.statement))
         if scheme != "plain":
@@ -118,8 +129,8 @@ class Testbed:
         return seen.layout.decode(tally)
 
 
-def best_places(queries: Sequence[Query], worth: Vector, most: int) -> Places:
-    """About `most` places in the queries' vectors laid end to end: in each segment, those most worth it."""
+def best_positions(queries: Sequence[Query], worth: Vector, most: int) -> Positions:
+    """About `most` positions in the queries laid end to end: in each segment, those most worth it."""
     lengths = [segment.length for query in queries for segment in query.segments]
     each = max(1, most // max(1, sum(length > 1 for length in lengths)))
     starts = np.cumsum([0, *lengths])
@@ -130,11 +141,13 @@ def best_places(queries: Sequence[Query], worth: Vector, most: int) -> Places:
     return np.sort(np.concatenate(best))
 
 
-def _parts(queries: Sequence[Query], places: Places, trials: int) -> Iterator[tuple[Query, slice]]:
-    """Each query cut down to its share of the places, for every trial, and where that share lies."""
+def _parts(queries: Sequence[Query], positions: Positions, trials: int) -> Iterator[tuple[Query, slice]]:
+    """Each query cut down to its share of the positions, for every trial, and where that share lies."""
     start = 0
     for query in queries:
-        edges = places.searchsorted(start + np.cumsum([0, *(segment.length for segment in query.segments)]))
+        edges = positions.searchsorted(
+            start + np.cumsum([0, *(segment.length for segment in query.segments)])
+        )
         start += query.length
         segments = zip(query.segments, np.diff(edges).tolist(), strict=True)
         cut = tuple(replace(segment, length=count * trials) for segment, count in segments if count)

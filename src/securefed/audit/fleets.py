@@ -1,0 +1,66 @@
+"""Simulations of a run on fleets of assets."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from securefed.audit.simulator import AnyTask, Simulator
+from securefed.errors import InputError
+from securefed.experiments.origin import Origin
+from securefed.experiments.run import Experiment, prepare
+from securefed.protocol.learner import Vector
+from securefed.rul.fleet import Asset, Federation
+from securefed.rul.models import model_of
+from securefed.rul.models.factory import ModelOption
+from securefed.rul.plan import Plan
+
+
+class FleetSimulator(Simulator):
+    """The simulator of an `experiment`, whose assets have sensors, regimes and a remaining life."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment.tasks())
+        self.plan, self.model = experiment.plan, experiment.model
+
+    def canary(self, asset: Asset, number: int = 0) -> Asset:
+        """No model fits an asset that is said to be at its end all its life."""
+        return replace(asset, name=f"canary {number}", rul=np.zeros(len(asset)), failed=True)
+
+    def outlier(self, asset: Asset) -> Asset:
+        return replace(self.canary(asset), sensors=asset.sensors * self.spikes(asset.sensors.shape))
+
+    def model_output(self, task: AnyTask, asset: Asset) -> Vector:
+        """The predictions at each row of the asset."""
+        return self.model.outputs(task.configuration, task.learner.export(), [asset])[0]
+
+
+def experiment_of(
+    folder: Path, plan: Plan, data: Path | str | Federation | None, model: ModelOption | None
+) -> Experiment:
+    """The signed `plan` with its own `model`, on `data` or else on what the run's `folder` names."""
+    if not isinstance(data, Path | str | Federation | None):
+        raise InputError(
+            f"for a run with a plan, data is a path or a federation, not a {type(data).__name__}"
+        )
+    model_of(plan, model)  # It refuses another model, which `prepare` would take in place of the signed one.
+    origin = Origin.of_run(folder)
+    loaded = data if isinstance(data, Federation) else origin.load(plan.name, Path(data) if data else None)
+    settings: dict[str, Any] = {
+        "training": plan.training,
+        "aggregation": plan.aggregation,
+        "privacy": plan.privacy,
+    }
+    settings["start"] = None  # a rerun begins from the seed, since the earlier model is not at hand
+    loaded = replace(loaded, plan=loaded.plan.model_copy(update=settings))
+    clients = len(plan.clients) if plan.split and not loaded.plan.split else None
+    split = plan.split if clients else None
+    experiment = prepare(
+        loaded, clients=clients, split=split, holdout=origin.holdout, censor=plan.censor, model=model
+    )
+    if list(experiment.federation.fleets) != [member.name for member in plan.clients]:
+        raise InputError("the data at hand is not that of the plan's clients")
+    if experiment.plan.data.features != plan.data.features:
+        raise InputError("the data at hand does not have the plan's features")
+    return replace(experiment, federation=replace(experiment.federation, plan=plan))
