@@ -17,6 +17,9 @@ from securefed.rul.plan import Training
 FederationArgument = Annotated[str, typer.Argument(help="turbofan, mosfet-sim, mosfet-nasa or a plan file.")]
 DataOption = Annotated[Path | None, typer.Option(help="Folder or zip with the public data set.")]
 OutOption = Annotated[Path | None, typer.Option(help="Folder to write. By default a new one under runs/.")]
+OwnModelOption = Annotated[
+    str | None, typer.Option(help="Your copy of the plan's own model, as package.module:factory.")
+]
 
 
 def _options_of(table: type[Signable]) -> dict[str, tuple[type, str]]:
@@ -75,6 +78,7 @@ def run_options(*, lists: bool = False) -> Callable[[Callable[..., None]], Calla
 
 
 def as_list(name: str, text: str | bool) -> list[Any]:
+    """The values of the option `name`, from text with commas between them."""
     if isinstance(text, bool):
         return [text]
     try:
@@ -86,5 +90,6 @@ def as_list(name: str, text: str | bool) -> list[Any]:
 
 
 def new_folder(federation: str, suffix: str = "") -> Path:
+    """The first numbered folder under runs/ that does not exist yet."""
     folders = (Path("runs", f"{Path(federation).stem}{suffix}-{number}") for number in count(1))
     return next(folder for folder in folders if not folder.exists())

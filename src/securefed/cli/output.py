@@ -34,7 +34,7 @@ def show_result(result: "Result") -> None:
                 keys = ["fraction_rmse", "fraction_loss", "rmse", "mae", "assets"]
             named = [*metrics["groups"].items(), ("mean", metrics["mean"])]
             rows = ([name, *(number(own[key]) if key in own else "" for key in keys)] for name, own in named)
-            show_table(f"{title}, on the {kind}", ["", *(METRIC_NAMES[key] for key in keys)], rows)
+            show_table(f"{title}, on the {kind}", ["", *(METRIC_NAMES.get(key, key) for key in keys)], rows)
     for fleet_note in result.notes:
         typer.echo(fleet_note)
     typer.echo(result.protection)

@@ -6,12 +6,14 @@ from typing import Annotated
 import typer
 
 import securefed
+from securefed.cli.options import OwnModelOption
 
 
 def predict(
     run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
     file: Annotated[Path, typer.Argument(help="Each asset's history so far: a table, or a folder of them.")],
     client: Annotated[str | None, typer.Option(help="Whose model, when each client has its own.")] = None,
+    model: OwnModelOption = None,
     every_row: Annotated[bool, typer.Option("--every-row", help="Not only each asset's last row.")] = False,
     explain: Annotated[bool, typer.Option("--explain", help="Add a column with each row's problem.")] = False,
     whole_histories: Annotated[
@@ -25,7 +27,7 @@ def predict(
     from securefed.reports.tables import to_csv
     from securefed.rul.predictor import describe_problems
 
-    predictor = securefed.load(run_dir, client)
+    predictor = securefed.load(run_dir, client, model=model)
     if predictor.plan.data.simulated:
         typer.echo("This model was trained on simulated data.", err=True)
     rows = predictor.predict(file, every_row=every_row, explain=True, whole_histories=whole_histories)

@@ -36,7 +36,10 @@ def server_app() -> ServerApp:
 
 
 def client_app() -> ClientApp:
-    """The node config gives `site` and `plan`, and perhaps `out` and `start`. The run config is not read."""
+    """The node config gives `site` and `plan`, and perhaps `out`, `start` and `model`.
+
+    The run config comes from the server, and is not read.
+    """
     app = ClientApp()
 
     @app.query(envelope.ACTION)
@@ -57,10 +60,11 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
     """Flower starts a new process for each message, so each one resumes the run from its folder."""
     from securefed.deployment.participant import open_site
 
-    plan = read_plan(_path(config, "plan"))
+    model = str(config["model"]) if "model" in config else None
+    plan = read_plan(_path(config, "plan"), model)
     folder = _path(config, "out") if "out" in config else run_folder(plan, home)
     start = _path(config, "start") if "start" in config else None
-    with open_site(plan, site, home, folder, start=start, say=_say) as participant:
+    with open_site(plan, site, home, folder, start=start, model=model, say=_say) as participant:
         reply = participant.handle(request)
         if isinstance(participant.client.error, LostFolder):
             participant.journal.report(lambda: f"Stopped: {participant.explain_lost_folder()}")

@@ -14,6 +14,7 @@ from securefed.errors import InputError, RunError
 from securefed.experiments.result import Result
 from securefed.protocol.client import LostFolder
 from securefed.protocol.refusals import PlanMismatch, Refusal
+from securefed.rul.models.factory import ModelOption
 from securefed.rul.resolve import warnings_of
 from securefed.transport.flower.supernode import Connection, Disconnected, Released
 
@@ -28,14 +29,25 @@ def join(
     out: Path | None = None,
     coordinator: str | None = None,
     start: Path | None = None,
+    model: ModelOption | None = None,
     say: Say = lambda _: None,
 ) -> Result:
-    """Join or resume the plan's run, and wait for the coordinator however long it is away."""
+    """Join or resume the plan's run, and wait for the coordinator however long it is away.
+
+    Args:
+        plan_file: the plan that all parties share.
+        site: the site's folder or its site file.
+        out: the run folder, in place of the one for this plan under the site's runs/.
+        coordinator: its host:port, in place of the site file's.
+        start: the earlier run's folder or shared model, if the plan pins one.
+        model: this site's copy of the plan's own model, if it has one.
+        say: gets each line of progress.
+    """
     settings, home = Site.locate(site)
     split_address(address := coordinator or settings.coordinator)
-    plan = read_plan(plan_file)
+    plan = read_plan(plan_file, model)
     key, folder = coordinator_of(plan), out or run_folder(plan, home)
-    with open_site(plan, settings, home, folder, start=start, say=say) as participant:
+    with open_site(plan, settings, home, folder, start=start, model=model, say=say) as participant:
         say(f"Joining the plan {plan.manifest().fingerprint} as {settings.name!r}. Run folder: {folder}")
         for warning in warnings_of(plan):
             say(f"warning: {warning}")

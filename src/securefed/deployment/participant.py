@@ -24,6 +24,7 @@ from securefed.learning.policy import IN_SITE_FILE, check_policy
 from securefed.protocol.account import admit
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import model_of
+from securefed.rul.models.factory import ModelOption
 from securefed.rul.plan import Plan
 from securefed.rul.resolve import warnings_of
 from securefed.rul.task import FleetTask
@@ -31,6 +32,8 @@ from securefed.rul.task import FleetTask
 
 @dataclass(eq=False)
 class Participant:
+    """A site that has passed its checks. Make one with `open_site`."""
+
     task: FleetTask
     identity: Identity
     fleet: Fleet
@@ -51,6 +54,7 @@ class Participant:
         return reply
 
     def describe(self) -> str:
+        """Where the run stands at this site, in one line."""
         if ended := self.client.ended:
             return f"This site has left the run for good: {ended}."
         if self.client.run is None:
@@ -83,7 +87,7 @@ class Participant:
         plan, name, folder, status = self.plan, self.client.name, self.journal.folder, self.journal.status
         predictors = {name: self.task.result()}
         predictions, metrics = score(plan, predictors, {name: self.fleet.test})
-        shared = shared_model(plan, predictors[name].learnt) if plan.training.is_network else None
+        shared = shared_model(predictors[name]) if plan.training.is_network else None
         result = Result(
             plan=plan,
             metrics=metrics,
@@ -155,7 +159,14 @@ def _listed_identity(plan: Plan, site: Site, home: Path) -> Identity:
 
 @contextmanager
 def open_site(
-    plan: Plan, site: Site, home: Path, folder: Path, *, start: Path | None = None, say: Say
+    plan: Plan,
+    site: Site,
+    home: Path,
+    folder: Path,
+    *,
+    start: Path | None = None,
+    model: ModelOption | None = None,
+    say: Say,
 ) -> Iterator[Participant]:
     """Every check that may depend on the site's data comes here, before anything is sent."""
     identity = _listed_identity(plan, site, home)
@@ -169,8 +180,9 @@ def open_site(
     terms = check_policy(plan, (), ledger, remedy=IN_SITE_FILE)
     if not (folder / STATUS).exists():
         admit(ledger, terms, own)
+    agreed = model_of(plan, model, training=True)
     weights, fleet = read_start(plan, start), read_fleet(plan, site, home)
-    task = FleetTask(plan, site.name, fleet.train, model_of(plan), weights, site.device)
+    task = FleetTask(plan, site.name, fleet.train, agreed, weights, site.device)
     task.learner  # noqa: B018
     with (
         open_run(folder, plan, site.name, say) as journal,

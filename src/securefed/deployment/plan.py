@@ -5,12 +5,14 @@ from pathlib import Path
 
 from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
-from securefed.rul.plan import Plan
+from securefed.rul.models import missing_pin
+from securefed.rul.models.factory import ModelOption
+from securefed.rul.plan import Plan, is_own
 from securefed.rul.resolve import resolve
 
 
-def read_plan(path: Path) -> Plan:
-    """The resolved plan in a file, if it can be deployed."""
+def read_plan(path: Path, model: ModelOption | None = None) -> Plan:
+    """The resolved plan in a file, if it can be deployed. `model` tells a site the pin that a plan lacks."""
     plan = Plan.read(path)
     try:
         _check(plan)
@@ -23,6 +25,8 @@ def read_plan(path: Path) -> Plan:
         if plan.coordinator:
             tables["coordinator"] = {"key": _identity("the coordinator", plan.coordinator.key).text}
         plan = resolve(Plan.parse(tables))
+        if is_own(plan.training.model) and not plan.training.architecture:
+            raise InputError(missing_pin(plan, model))
         if plan.start:
             check_is_network(plan)
         plan.manifest()  # it checks the roster
@@ -32,6 +36,7 @@ def read_plan(path: Path) -> Plan:
 
 
 def coordinator_of(plan: Plan) -> PublicIdentity:
+    """The coordinator's identity, which the plan must have."""
     if plan.coordinator is None:
         raise InputError("the plan has no [coordinator] table: `securefed keygen --coordinator` prints it")
     return PublicIdentity.from_text(plan.coordinator.key)
@@ -44,6 +49,7 @@ def run_folder(plan: Plan, home: Path) -> Path:
 
 
 def check_is_network(plan: Plan) -> None:
+    """Refuse a model that can neither start from earlier weights nor use a device."""
     if not plan.training.is_network:
         raise InputError(f"start and device apply to networks, and {plan.training.model} is none")
 
@@ -55,7 +61,7 @@ def _check(plan: Plan) -> None:
             "check that these values may be published, or replace them, and then delete the line `drafted`"
         )
     if not plan.training.federated:
-        raise InputError(f"{plan.training.strategy} is a baseline for simulations: deploy fedavg or fedper")
+        raise InputError(f"{plan.training.strategy} is a baseline for simulations: deploy another strategy")
     if plan.censor is not None or plan.split is not None:
         raise InputError("censor and split describe a simulation: remove them to deploy this plan")
     if not plan.data.features:

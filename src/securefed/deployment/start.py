@@ -9,16 +9,22 @@ import safetensors.numpy
 
 from securefed.errors import InputError
 from securefed.learning.trainer import Tensors
-from securefed.rul.plan import Plan
+from securefed.rul.models.architecture import Architecture
+from securefed.rul.plan import OWN, Plan
+from securefed.rul.predictor import Predictor
 
 SHARED_MODEL = "shared.safetensors"
 MAX_MODEL_BYTES = 2**30
 
 
-def shared_model(plan: Plan, learnt: Tensors) -> bytes:
-    """What all sites have learnt alike, with what it means. It holds no personal layer."""
-    personal = ("head.",) if plan.training.strategy == "fedper" else ()
-    shared = {name: tensor for name, tensor in learnt.items() if not name.startswith(personal)}
+def shared_model(predictor: Predictor) -> bytes:
+    """What all sites have learnt alike of a network, with what it means. It holds no personal layer."""
+    from securefed.rul.models.network import Network
+
+    plan, network = predictor.plan, predictor.model
+    assert isinstance(network, Network)
+    personal = network.personal_tensors(plan)
+    shared = {name: tensor for name, tensor in predictor.learnt.items() if name not in personal}
     about = {"format": 1, "private": plan.privacy is not None, "meaning": _meaning(plan)}
     return safetensors.numpy.save(shared, {"securefed": json.dumps(about, sort_keys=True)})
 
@@ -43,7 +49,7 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
         with safetensors.safe_open(path, "numpy") as file:
             about = json.loads(file.metadata()["securefed"])
         ours, theirs = _meaning(plan), about["meaning"]
-        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        differing = [key for key in ours | theirs if not _agree(key, ours.get(key), theirs.get(key))]
         if differing:
             raise InputError(f"{path} was trained with another {differing[0]} than the plan has")
         if plan.privacy and not about["private"]:
@@ -64,4 +70,17 @@ def _meaning(plan: Plan) -> dict[str, Any]:
         "training": ("model", "features", "hidden", "target", "label_cap"),
     }
     tables = json.loads(plan.public_bytes())
-    return {f"{table}.{key}": tables[table].get(key) for table, keys in settings.items() for key in keys}
+    meaning = {f"{table}.{key}": tables[table].get(key) for table, keys in settings.items() for key in keys}
+    if pin := plan.training.architecture:  # The name of an own model is only a label.
+        meaning |= {
+            "training.model": OWN,
+            "training.window": plan.training.window,
+            "training.architecture": pin,
+        }
+    return meaning
+
+
+def _agree(key: str, ours: Any, theirs: Any) -> bool:
+    if key == "training.architecture" and ours and theirs:
+        return not Architecture.from_text(ours).difference(Architecture.from_text(theirs), training=False)
+    return bool(ours == theirs)

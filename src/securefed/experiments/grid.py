@@ -4,11 +4,13 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from securefed.errors import InputError
 from securefed.learning.settings import Privacy
-from securefed.rul.plan import foreign_settings
+from securefed.rul.models.factory import Factory, factory_of
+from securefed.rul.plan import foreign_settings, is_own
 
 MAX_RUNS = 10_000
 FLEET_OPTIONS = (
@@ -20,6 +22,7 @@ FLEET_OPTIONS = (
 )  # these change the data, and so the baselines
 CURVE_OPTIONS = (
     "model",
+    "window",
     "features",
     "target",
     "strategy",
@@ -30,10 +33,33 @@ CURVE_OPTIONS = (
     "dropouts",
 )
 
+STRATEGY_SETTINGS = {"fedprox": "proximal", "fedadam": "server_rate"}
+
 Setting = dict[str, Any]
 
 
+def named_models(given: Any) -> dict[str, Factory | None]:
+    """The option `model` of a sweep: each model's name, with its factory if it is a user's own."""
+    if isinstance(given, Mapping):
+        raise InputError("model takes one model or a list of them, not a dict")
+    several = isinstance(given, Iterable) and not isinstance(given, str) and not callable(given)
+    models: dict[str, Factory | None] = {}
+    for model in given if several else [given]:
+        if isinstance(model, str) and not is_own(model):
+            models[model] = None
+            continue
+        factory = factory_of(model)
+        if any(other and other.function is factory.function for other in models.values()):
+            continue
+        # Two lambdas, say, have one name.
+        names = (f"{factory.name} #{number}" for number in itertools.count(2))
+        name = next(name for name in itertools.chain([factory.name], names) if name not in models)
+        models[name] = replace(factory, name=name)
+    return models
+
+
 def as_lists(options: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Each option that is given, as a list of distinct values."""
     lists = {}
     for name, given in options.items():
         if given is not None:
@@ -69,7 +95,7 @@ def baselines_of(setting: Setting, largest_epsilon: float | None, fixed: Setting
 
     Runs without privacy take the model's defaults, since options that suit noise would hold them back.
     """
-    base = {name: setting[name] for name in (*FLEET_OPTIONS, "model", "target") if name in setting}
+    base = {name: setting[name] for name in (*FLEET_OPTIONS, "model", "window", "target") if name in setting}
     together = base | {name: setting[name] for name in ("colluders",) if name in setting}
     baselines = {
         "training alone": base | {"epsilon": math.inf, "strategy": "local"},
@@ -77,12 +103,15 @@ def baselines_of(setting: Setting, largest_epsilon: float | None, fixed: Setting
     }
     if largest_epsilon and setting["epsilon"] == largest_epsilon:
         own = {name: value for name, value in fixed.items() if name in setting}
+        if "strategy" not in own:
+            own.pop(STRATEGY_SETTINGS.get(setting.get("strategy", ""), ""), None)
         private = {name: setting[name] for name in ("epsilon", "assets") if name in setting}
         baselines["zero noise"] = together | {"strategy": "fedavg"} | own | private | {"zero_noise": True}
     return baselines
 
 
 def unique(settings: Iterable[Setting]) -> list[Setting]:
+    """The settings without repeats, in their order."""
     return list({repr(sorted(setting.items())): setting for setting in settings}.values())
 
 
@@ -99,5 +128,10 @@ def _relevant(setting: Setting, lists: Mapping[str, list[Any]]) -> Setting:
     idle = set(Privacy.model_fields) - {"epsilon"} if setting["epsilon"] == math.inf else set()
     if "model" in setting:
         # One that no model of the sweep takes stays, and is refused.
-        idle |= foreign_settings(setting["model"]) - set.intersection(*map(foreign_settings, lists["model"]))
+        foreign = {model: foreign_settings(model, setting.get("window")) for model in lists["model"]}
+        idle |= foreign[setting["model"]] - set.intersection(*foreign.values())
+    for strategy, name in STRATEGY_SETTINGS.items():
+        # Otherwise the strategies that it is compared with would turn into it.
+        if strategy in lists.get("strategy", ()) and setting["strategy"] != strategy:
+            idle.add(name)
     return {name: value for name, value in setting.items() if name not in idle}

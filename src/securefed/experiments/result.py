@@ -10,7 +10,7 @@ import pandas as pd
 from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
 from securefed.rul.fleet import Asset
-from securefed.rul.metrics import summarise
+from securefed.rul.metrics import OwnMetrics, summarise
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 
@@ -19,6 +19,8 @@ FORMAT = 1
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """What a run found. docs/python-api.md describes each attribute."""
+
     plan: Plan = field(repr=False)
     metrics: dict[str, Any] | None  # on the test assets, if there are any
     privacy: dict[str, Any] | None
@@ -29,6 +31,7 @@ class Result:
     cost: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     folder: Path | None = None
+    held_out: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)  # predictions, as for the tests
 
     @property
     def protection(self) -> str:
@@ -68,6 +71,7 @@ class Result:
 
 
 def title_of(plan: Plan) -> str:
+    """The plan's name, with anything about its data that is simulated."""
     simulated = " (simulated data)" if plan.data.simulated else ""
     split = f", {len(plan.clients)} simulated clients by a {plan.split} split" if plan.split else ""
     censored = f", training records cut at age {plan.censor:g}" if plan.censor else ""
@@ -75,14 +79,17 @@ def title_of(plan: Plan) -> str:
 
 
 def score(
-    plan: Plan, predictors: Mapping[str, Predictor], assets: Mapping[str, list[Asset]]
+    plan: Plan,
+    predictors: Mapping[str, Predictor],
+    assets: Mapping[str, list[Asset]],
+    metrics: OwnMetrics | None = None,
 ) -> tuple[pd.DataFrame, dict[str, Any] | None]:
     """Each client's predictions on its own assets, and their metrics."""
     tables = [predictors[client].table(own) for client, own in assets.items() if own]
     if not tables:
         return pd.DataFrame(), None
     predictions = pd.concat(tables, ignore_index=True)
-    return predictions, summarise(plan, predictions)
+    return predictions, summarise(plan, predictions, metrics)
 
 
 def privacy_spent(plan: Plan, charges_by_client: Iterable[Sequence[Gaussian]]) -> dict[str, Any] | None:

@@ -5,20 +5,25 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from securefed.crypto.identity import Identity
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError, RunError
 from securefed.experiments.folder import PLAN, claim, write_result
 from securefed.experiments.origin import Origin
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result, privacy_spent, score, title_of
+from securefed.experiments.rounds import OnRound, RoundReporter
 from securefed.learning.client import TaskClient
 from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Query
+from securefed.protocol.manifest import Manifest
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Asset, Federation
+from securefed.rul.metrics import Metric, OwnMetrics
 from securefed.rul.models import Model, model_of, pinned
 from securefed.rul.models.factory import Factory, ModelOption, factory_of
 from securefed.rul.plan import Plan, is_own
@@ -41,20 +46,35 @@ def run(
     frames: Mapping[str, Any] | None = None,
     out: Path | str | None = None,
     progress: bool = False,
+    on_round: OnRound | None = None,
+    metrics: Mapping[str, Metric] | None = None,
     **options: Any,
 ) -> Result:
-    """Train a federation and score it on its test assets. With `out`, also write a run folder there.
+    """Train a federation and score it on its test assets.
 
-    `federation` is `turbofan`, `mosfet-sim`, `mosfet-nasa`, a plan or the path of one. `options` are those
-    of `securefed run`, such as `strategy`, `model`, `aggregation` and `epsilon`.
+    Args:
+        federation: `turbofan`, `mosfet-sim`, `mosfet-nasa`, a plan or the path of one.
+        data: the folder or zip of a built-in data set.
+        subset: one part of `turbofan`, such as `FD001`.
+        devices: the size of `mosfet-sim`.
+        frames: by client, DataFrames in place of the plan's files.
+        out: a new or empty folder to write the run to.
+        progress: shows a progress bar.
+        on_round: gets a `Progress` after each round of training. If it raises an exception, the run goes on
+            without it, and ends with a warning.
+        metrics: by name, functions from the true and the predicted RUL, as arrays, to a number.
+        options: those of `securefed run`, such as `strategy`, `aggregation` and `epsilon`. `model` may also
+            be a function from the number of features to your own torch module.
     """
+    if on_round is not None and not callable(on_round):
+        raise InputError(f"on_round must be a function, not {on_round!r:.80}")
+    own_metrics, failures = OwnMetrics(metrics), list[str]()
     loaded = federation_of(federation, data=data, subset=subset, devices=devices, frames=frames)
     experiment = prepare(loaded, **options)
     experiment.plan.check_model_settings([name for name, value in options.items() if value is not None])
     for warning in warnings_of(experiment.plan):
         warnings.warn(warning, stacklevel=2)
-    if out is None:
-        return carry_out(experiment, progress=progress)
+    train = partial(carry_out, progress=progress, on_round=on_round, metrics=own_metrics, failures=failures)
     origin = Origin(
         source=str(federation) if isinstance(federation, str | Path) and not frames else None,
         data=None if data is None else Path(data),
@@ -62,16 +82,22 @@ def run(
         devices=devices,
         holdout=options.get("holdout"),
     )
-    try:
-        result = carry_out(experiment, Path(out), progress)
-        origin.write(Path(out))
-        write_result(result, Path(out))
-    except (OSError, sqlite3.Error) as error:
-        raise RunError(f"cannot write the run to {out}: {error}") from None
+    if out is None:
+        result = train(experiment)
+    else:
+        try:
+            result = train(experiment, Path(out))
+            origin.write(Path(out))
+            write_result(result, Path(out))
+        except (OSError, sqlite3.Error) as error:
+            raise RunError(f"cannot write the run to {out}: {error}") from None
+    for warning in (*failures, *own_metrics.failures.values()):
+        warnings.warn(warning, stacklevel=2)
     return result
 
 
 def federation_of(source: Source, *, data: Path | str | None = None, **options: Any) -> Federation:
+    """The fleets of a `source`, loaded with the `data` and `options` of `run` unless they are at hand."""
     if not isinstance(source, Federation):
         return load_federation(source, data=None if data is None else Path(data), **options)
     if data is not None or any(value is not None for value in options.values()):
@@ -99,6 +125,7 @@ class Experiment:
         return {name: FleetTask(plan, name, fleet.train, self.model) for name, fleet in fleets.items()}
 
     def learners(self) -> dict[str, Trainer]:
+        """A new learner for each client."""
         return {name: task.learner for name, task in self.tasks().items()}
 
 
@@ -149,33 +176,56 @@ def _with_model(plan: Plan, model: ModelOption | None) -> tuple[Plan, Factory | 
     if model is None:
         return plan, None
     if isinstance(model, str) and not is_own(model):
-        unpinned = plan.training.model_copy(update={"architecture": None})
-        return plan.model_copy(update={"training": unpinned}).with_options(model=model), None
+        if is_own(plan.training.model):
+            training = plan.training.model_copy(update={"architecture": None, "window": None})
+            plan = plan.model_copy(update={"training": training})
+        return plan.with_options(model=model), None
     factory = factory_of(model)
     # A plan that pins a module keeps its name for it, wherever this machine has the copy.
     return plan if plan.training.architecture else plan.with_options(model=factory.name), factory
 
 
-def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool = False) -> Result:
-    """Train and score. The parties keep their records in `folder`, which must be empty."""
+def carry_out(
+    experiment: Experiment,
+    folder: Path | None = None,
+    progress: bool = False,
+    on_round: OnRound | None = None,
+    metrics: OwnMetrics | None = None,
+    failures: list[str] | None = None,
+) -> Result:
+    """Train and score. The parties keep their records in `folder`, which must be empty.
+
+    `failures` takes the reason if `on_round` raises an exception. The other arguments are those of `run`.
+    """
     plan, fleets = experiment.plan, experiment.federation.fleets
+    metrics, failures = metrics or OwnMetrics(), [] if failures is None else failures
     started = time.process_time()
     tasks = experiment.tasks()
     learners = {name: task.learner for name, task in tasks.items()}
     if folder:
         claim(folder, PLAN)
+    reporters: dict[FleetTask, RoundReporter] = {}
+    if on_round:
+        teams = (
+            [{name: task} for name, task in tasks.items()] if plan.training.strategy == "local" else [tasks]
+        )
+        for team in teams:
+            reporter = RoundReporter(on_round, team, experiment.held_out, metrics, failures)
+            reporters |= dict.fromkeys(team.values(), reporter)
     with progress_bar(title_of(plan), progress) as report:
-        charges, cost = _train(plan, tasks, folder, report)
+        charges, cost = _train(plan, tasks, folder, report, reporters)
     cost["cpu_seconds"] = round(time.process_time() - started, 3)
     predictors = {
         name: Predictor.trained(plan, experiment.model, name, learner.export(), fleets[name].train)
         for name, learner in learners.items()
     }
-    predictions, metrics = score(plan, predictors, {name: fleet.test for name, fleet in fleets.items()})
+    predictions, scores = score(plan, predictors, {name: own.test for name, own in fleets.items()}, metrics)
+    held_out, validation = score(plan, predictors, experiment.held_out, metrics)
     return Result(
         plan=plan,
-        metrics=metrics,
-        validation=score(plan, predictors, experiment.held_out)[1],
+        metrics=scores,
+        validation=validation,
+        held_out=held_out,
         privacy=privacy_spent(plan, charges),
         predictors=predictors,
         predictions=predictions,
@@ -184,24 +234,41 @@ def carry_out(experiment: Experiment, folder: Path | None = None, progress: bool
         notes=(
             *warnings_of(plan),
             *(f"{name}: {note}" for name, own in fleets.items() for note in own.notes),
+            *failures,
+            *metrics.failures.values(),
         ),
         folder=folder,
     )
 
 
 def _train(
-    plan: Plan, tasks: dict[str, FleetTask], folder: Path | None, report: Callable[[float], None]
+    plan: Plan,
+    tasks: dict[str, FleetTask],
+    folder: Path | None,
+    report: Callable[[float], None],
+    reporters: Mapping[FleetTask, RoundReporter],
 ) -> tuple[list[Sequence[Gaussian]], dict[str, float]]:
     """Run the learners to their end. Gives each one's privacy charges, and the traffic."""
 
     def on_round(_: int, __: Query) -> None:
         report(sum(task.learner.progress() for task in tasks.values()) / len(tasks))
 
+    def observed(task: FleetTask, then: Callable[[int, Query], None]) -> Callable[[int, Query], None]:
+        def absorbed(round: int, query: Query) -> None:
+            reporters[task].observe(task)
+            then(round, query)
+
+        return absorbed if reporters else then
+
+    def open_client(manifest: Manifest, identity: Identity, task: FleetTask, **options: Any) -> TaskClient:
+        options["on_round"] = observed(task, options["on_round"])
+        return TaskClient.simulated(manifest, identity, task, **options)
+
     if plan.training.federated:
         summary = simulate(
             plan.aggregation,
             tasks,
-            open_client=TaskClient.simulated,
+            open_client=open_client,
             plan=plan.public_bytes(),
             folder=folder,
             on_round=on_round,
@@ -210,9 +277,10 @@ def _train(
         return list(summary.charges.values()), {**traffic}
     budget = plan.budget
     # Under `central` all clients share one learner, which the first call finishes.
-    return [
-        run_alone(task.learner, noise=budget.noise(name) if budget else None, on_round=on_round).charges[
-            "alone"
-        ]
+    summaries = (
+        run_alone(
+            task.learner, noise=budget.noise(name) if budget else None, on_round=observed(task, on_round)
+        )
         for name, task in tasks.items()
-    ], {}
+    )
+    return [summary.charges["alone"] for summary in summaries], {}

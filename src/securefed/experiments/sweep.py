@@ -3,18 +3,22 @@
 import hashlib
 import json
 import math
+import uuid
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import joblib
 import pandas as pd
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from securefed.dp import accounting
 from securefed.dp.events import Gaussian
-from securefed.errors import InputError
+from securefed.errors import InputError, RunError
 from securefed.experiments.folder import REPORT, check_format, claim, write_json
 from securefed.experiments.grid import (
     CURVE_OPTIONS,
@@ -22,6 +26,7 @@ from securefed.experiments.grid import (
     Setting,
     as_lists,
     baselines_of,
+    named_models,
     settings_of,
     unique,
 )
@@ -33,14 +38,26 @@ from securefed.files import write_atomically
 from securefed.reports.comparison import Comparison
 from securefed.reports.tables import to_csv
 from securefed.rul.fleet import Federation
+from securefed.rul.metrics import Metric, OwnMetrics, summarise
+from securefed.rul.models import MODULES
+from securefed.rul.models.architecture import Architecture
+from securefed.rul.models.factory import Factory
+from securefed.rul.plan import is_own
 from securefed.rul.resolve import warnings_of
 
 HOLDOUT = 0.2
 MARKER = "sweep.json"
+SCORED = "scored_rows"  # in a stored run
+COLUMNS = (  # beside the options and the metrics
+    *("seed", "strategy", "model", "scored_on", "guaranteed", "simulated", "cpu_seconds", "rank"),
+    *("baseline", "by_client", "zero_noise", "validation_rmse", "validation_fraction_rmse"),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One run of a `setting`. `baseline` names the reference line that it belongs to, if any."""
+
     baseline: str | None
     setting: Setting
     experiment: Experiment
@@ -60,22 +77,39 @@ def sweep(
     frames: Mapping[str, Any] | None = None,
     out: Path | str | None = None,
     progress: bool = False,
+    metrics: Mapping[str, Metric] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """A row for each run of each setting. Any option of `run` may be a list.
 
     When settings compete at one epsilon, a fifth of the training assets is held out to rank them.
+
+    Args:
+        epsilon: the budgets to try. Infinity trains without differential privacy.
+        seeds: how many runs each setting gets.
+        sample: tries only this many settings, drawn from the grid.
+        jobs: how many runs train at a time, by default one a core.
+        baselines: also trains each client alone, without privacy, and without noise.
+        out: a folder for the table, the figure and each finished run. The same one resumes a sweep.
+        metrics: as in `run`. Each gets a column.
+        options: the other arguments of `run`. A list of models may mix built-in ones and your own.
     """
     if epsilon is None:
         raise InputError("a sweep needs epsilon, such as 1,3,8,inf")
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}")
-    lists = as_lists({"epsilon": epsilon, **options})
+    own_metrics, model = OwnMetrics(metrics), options.pop("model", None)
+    models = None if model is None else named_models(model)
+    lists = as_lists({"epsilon": epsilon, "model": models, **options})
+    if taken := own_metrics.functions.keys() & {*lists, *COLUMNS}:
+        raise InputError(f"a metric cannot be named {min(taken)!r}: the sweep's table has that column")
     first_seed, holdout = _single(lists, "seed", 0), _single(lists, "holdout", None)
     settings = settings_of(lists, sample, seeds)
     used = {name for setting in settings for name in setting} - {"epsilon"}
     varied = [name for name, values in lists.items() if len(values) > 1 and name in used]
-    planner = _Planner(federation, data, frames, holdout, ranked=not set(varied) <= set(FLEET_OPTIONS))
+    planner = _Planner(
+        federation, data, frames, holdout, models or {}, ranked=not set(varied) <= set(FLEET_OPTIONS)
+    )
     wanted = [(None, setting) for setting in settings] + (_baselines(settings, lists) if baselines else [])
     # Every run is checked before the first one trains.
     work = [
@@ -87,13 +121,14 @@ def sweep(
         warnings.warn(warning, stacklevel=3)
 
     folder = None if out is None else Path(out)
-    summaries = _carry_out_all(work, folder, jobs or -1, progress)
-    table = pd.DataFrame([_row(job, summaries[job.key]) for job in work])
+    summaries = _carry_out_all(work, folder, jobs or -1, progress, keep_rows=bool(metrics))
+    table = pd.DataFrame([_row(job, summaries[job.key], own_metrics) for job in work])
     comparison = Comparison(
         table,
         fleet_options=[name for name in varied if name in FLEET_OPTIONS],
         curve_options=[name for name in varied if name in CURVE_OPTIONS],
         tuned_options=[name for name in varied if name not in (*FLEET_OPTIONS, *CURVE_OPTIONS)],
+        own_metrics=list(own_metrics.functions),
     )
     first, plan = summaries[work[0].key], work[0].experiment.plan
     if comparison.fleet_options:  # each panel names its own
@@ -103,6 +138,8 @@ def sweep(
     runs.attrs = {"title": first["title"], "overview": comparison.overview()}
     if folder:
         _write(folder, runs, comparison, first, _all_released(list(summaries.values())))
+    for warning in own_metrics.failures.values():
+        warnings.warn(warning, stacklevel=3)
     return runs
 
 
@@ -133,8 +170,10 @@ class _Planner:
         data: Path | str | None,
         frames: Mapping[str, Any] | None,
         holdout: float | None,
+        models: Mapping[str, Factory | None],
         ranked: bool,
     ) -> None:
+        self._models, self._tried = models, set[str]()
         self._source, self._data, self._frames = source, data, frames
         self._holdout, self._ranked = holdout, ranked
         self._loaded: dict[tuple[Any, Any], tuple[Federation, str]] = {}
@@ -151,9 +190,19 @@ class _Planner:
         holdout = self._holdout
         if holdout is None and (self._ranked or not any(fleet.test for fleet in federation.fleets.values())):
             holdout = HOLDOUT
+        if factory := self._models.get(setting.get("model", "")):
+            options["model"] = factory
         experiment = prepare(federation, seed=seed, holdout=holdout, **options)
-        experiment.plan.check_model_settings(options)
-        key = hashlib.sha256(f"{fingerprint} {holdout} ".encode() + experiment.plan.public_bytes())
+        plan = experiment.plan
+        plan.check_model_settings(options)
+        if factory and (kind := repr(setting | {"epsilon": plan.privacy is None})) not in self._tried:
+            self._tried.add(kind)
+            next(iter(experiment.tasks().values())).learner  # noqa: B018 (it tries the module on the data)
+        # The last digits of a pin depend on the machine, so `_finished` compares it with a tolerance.
+        unpinned = plan.model_copy(
+            update={"training": plan.training.model_copy(update={"architecture": None})}
+        )
+        key = hashlib.sha256(f"{fingerprint} {holdout} ".encode() + unpinned.public_bytes())
         return Job(baseline, setting, experiment, key.hexdigest()[:24])
 
 
@@ -168,14 +217,19 @@ def _fingerprint(federation: Federation) -> str:
 
 
 def _carry_out_all(
-    work: list[Job], folder: Path | None, jobs: int, progress: bool
+    work: list[Job], folder: Path | None, jobs: int, progress: bool, keep_rows: bool
 ) -> dict[str, dict[str, Any]]:
     experiments = {job.key: job.experiment for job in work}
-    summaries = _finished(folder, experiments.keys()) if folder else {}
-    waiting = [joblib.delayed(_summary)(key, own) for key, own in experiments.items() if key not in summaries]
+    summaries = _finished(folder, experiments) if folder else {}
+    if keep_rows and (stale := [key for key, summary in summaries.items() if SCORED not in summary]):
+        raise InputError(
+            f"{folder} holds {len(stale)} run(s) made without own metrics, which kept no predictions to "
+            "score: leave out metrics, or choose another folder"
+        )
+    waiting = {key: own for key, own in experiments.items() if key not in summaries}
     with progress_bar(f"{len(experiments)} runs", progress) as report:
         report(len(summaries) / len(experiments))
-        for key, summary in joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)(waiting):
+        for key, summary in _in_parallel(waiting, jobs, keep_rows):
             if folder:
                 write_json(folder / "runs" / f"{key}.json", summary)
             summaries[key] = summary
@@ -183,18 +237,52 @@ def _carry_out_all(
     return summaries
 
 
-def _summary(key: str, experiment: Experiment) -> tuple[str, dict[str, Any]]:
-    return key, carry_out(experiment).summary()
+def _in_parallel(
+    experiments: dict[str, Experiment], jobs: int, keep_rows: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    has_own = any(is_own(own.plan.training.model) for own in experiments.values())
+    # joblib keeps its workers unless their arguments change, and old ones would hold a user's old code.
+    fresh = {"initializer": id, "initargs": (uuid.uuid4(),)} if has_own else {}
+    parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1, **fresh)
+    try:
+        yield from parallel(joblib.delayed(_summary)(*pair, keep_rows) for pair in experiments.items())
+    except TerminatedWorkerError:
+        raise RunError("a worker process was killed, perhaps for lack of memory: try fewer jobs") from None
+    except (PicklingError, BrokenProcessPool) as error:
+        raise InputError(
+            "an own model cannot be sent to the worker processes: define its factory in a script, a notebook "
+            "or an importable module, without open files or locks, or set jobs to 1"
+        ) from error
 
 
-def _finished(folder: Path, keys: Collection[str]) -> dict[str, dict[str, Any]]:
+def _summary(key: str, experiment: Experiment, keep_rows: bool) -> tuple[str, dict[str, Any]]:
+    result = carry_out(experiment)
+    summary = result.summary()
+    if pin := experiment.plan.training.architecture:
+        summary["architecture"] = pin
+    if keep_rows and (result.metrics or result.validation):
+        # Own metrics are taken from these, so a sweep that resumes may change them or add others.
+        rows = result.predictions if result.metrics else result.held_out
+        summary[SCORED] = rows[rows["truth"].notna()].drop(columns="time").to_dict("list")
+    return key, summary
+
+
+def _finished(folder: Path, experiments: Mapping[str, Experiment]) -> dict[str, dict[str, Any]]:
     """The runs that this sweep, or a part of it, already left in the folder."""
     if not (folder / MARKER).is_file():
         claim(folder)
         write_json(folder / MARKER, {"format": FORMAT})
     check_format(folder / MARKER)
     found = {path.stem: _stored_run(path) for path in (folder / "runs").glob("*.json")}
-    ours = {key: summary for key, summary in found.items() if key in keys}
+    ours = {key: summary for key, summary in found.items() if key in experiments}
+    for key, summary in ours.items():
+        training = experiments[key].plan.training
+        if training.architecture:
+            now, then = map(Architecture.from_text, (training.architecture, summary["architecture"]))
+            if difference := now.difference(then, training=True):
+                raise InputError(
+                    f"{folder} holds runs of a {training.model} with {difference}: choose another folder"
+                )
     # The line without noise stands at the largest epsilon, so adding a larger one outdates it.
     if not all(ours and _is_noiseless(found[key]) for key in found.keys() - ours.keys()):
         raise InputError(
@@ -216,16 +304,19 @@ def _is_noiseless(summary: dict[str, Any]) -> bool:
     return bool(privacy) and not any(charge["noise_multiplier"] for charge in privacy["charges"])
 
 
-def _row(job: Job, summary: dict[str, Any]) -> dict[str, Any]:
+def _row(job: Job, summary: dict[str, Any], metrics: OwnMetrics) -> dict[str, Any]:
     scores = summary["metrics"] or summary["validation"]
     if scores is None:
         raise InputError("no asset could be scored: give test files with a rul column, or a larger holdout")
+    if metrics.functions:
+        scores = summarise(job.experiment.plan, pd.DataFrame(summary[SCORED]), metrics) or scores
     held_out = summary["validation"]["mean"] if summary["validation"] else {}
     privacy = summary["privacy"] or {}
     return {
         "epsilon": float(job.setting["epsilon"]),
         **{name: summary[name] for name in ("seed", "strategy", "model")},
         **{name: value for name, value in job.setting.items() if name != "epsilon"},
+        "model": _label(job.setting.get("model", summary["model"])),
         **scores["mean"],
         **{f"validation_{name}": value for name, value in held_out.items() if name.endswith("rmse")},
         "scored_on": "test" if summary["metrics"] else "validation",
@@ -235,6 +326,12 @@ def _row(job: Job, summary: dict[str, Any]) -> dict[str, Any]:
         "baseline": job.baseline,
         "by_client": scores["clients"],
     }
+
+
+def _label(model: str) -> str:
+    """A model from a script or a notebook goes by its bare name, unless a built-in one has it."""
+    bare = model.removeprefix("__main__:")
+    return model if bare in MODULES else bare
 
 
 def _all_released(summaries: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """What a sweep's table of runs says: the best settings, their spread, and when joining pays."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ class Comparison:
         fleet_options: list[str],
         curve_options: list[str],
         tuned_options: list[str],
+        own_metrics: Sequence[str] = (),
     ) -> None:
+        self.own_metrics = [name for name in own_metrics if name in table]
         self.fleet_options, self.curve_options, self.tuned_options = (
             fleet_options,
             curve_options,
@@ -63,7 +65,8 @@ class Comparison:
             yield name, self._best(curve)
 
     def references(self, baselines: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-        models = [name for name in self.curve_options if name in ("model", "target")]
+        """Each reference line's name and runs."""
+        models = [name for name in self.curve_options if name in ("model", "window", "target")]
         for baseline, runs in baselines.groupby("baseline", sort=False):
             for name, part in self._parts(runs, models):
                 yield f"{baseline}, {name}" if name else baseline, part
@@ -84,6 +87,7 @@ class Comparison:
         def row(epsilon: str, name: str, runs: pd.DataFrame) -> list[str]:
             mean, half = self.spread(runs)
             cells = [epsilon, name, number(mean), f"±{half:.2g}" if half else "", str(len(runs))]
+            cells += [number(runs[name].mean(skipna=False)) for name in self.own_metrics]
             if self.ranked:
                 cells += [
                     number(runs[self.validation].mean()),
@@ -97,6 +101,7 @@ class Comparison:
             self.metric_name,
             "95%",
             "runs",
+            *self.own_metrics,
             *(["validation", "rank"] * self.ranked),
         ]
         rows = [
@@ -116,7 +121,7 @@ class Comparison:
         epsilon at which joining beats that.
         """
         alone = baselines[baselines["baseline"] == ALONE]
-        lines = dict(self.curves(runs[runs["strategy"].isin(["fedavg", "fedper"])]))
+        lines = dict(self.curves(runs[~runs["strategy"].isin(["local", "central"])]))
         if alone.empty or not lines:
             return []
         models = [part for _, part in self.references(alone)]

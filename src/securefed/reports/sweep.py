@@ -16,6 +16,7 @@ GREYS = ("#000000", "#777777", "#8c564b", "#6a3d9a")
 
 
 def epsilon_figure(comparison: Comparison, title: str) -> Figure:
+    """A panel for each fleet of the `comparison`, with its curves and its reference lines."""
     fleets = list(comparison.fleets())
     figure, axes = panels(len(fleets), columns=3, size=(6.4, 4) if len(fleets) == 1 else (4.2, 3.6))
     finite = sorted(set(comparison.runs["epsilon"]) - {math.inf})
@@ -25,9 +26,11 @@ def epsilon_figure(comparison: Comparison, title: str) -> Figure:
         places[math.inf] = 3 * max(finite, default=1)
     for (name, runs, baselines), panel in zip(fleets, axes, strict=True):
         for label, curve in comparison.curves(runs):
-            _draw_curve(panel, comparison, curve, places, label or curve["strategy"].iloc[0])
+            _draw_curve(panel, comparison, curve, places, literal(label or curve["strategy"].iloc[0]))
         for (label, rows), dash, grey in zip(comparison.references(baselines), cycle(DASHES), cycle(GREYS)):
-            panel.axhline(comparison.spread(rows)[0], linestyle=dash, color=grey, linewidth=1, label=label)
+            panel.axhline(
+                comparison.spread(rows)[0], linestyle=dash, color=grey, linewidth=1, label=literal(label)
+            )
         panel.set(title=name, xscale="log", xlabel="epsilon (smaller is more private)")
         panel.set_ylabel(f"{comparison.metric_name} on {runs['scored_on'].iloc[0]} assets")
         panel.set_xticks(list(places.values()), [f"{epsilon:g}".replace("inf", "∞") for epsilon in places])

@@ -13,7 +13,7 @@ from securefed.learning.settings import Table, TrainingSettings, TreeSettings
 from securefed.protocol.manifest import MAX_CLIENTS, Manifest
 from securefed.protocol.signed import option
 
-OWN = "an own model"
+OWN, WINDOWED = "an own model", "an own model with a window"
 _OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"}
 # Beside those that all models have
 SETTINGS_OF_MODEL = {
@@ -25,11 +25,14 @@ SETTINGS_OF_MODEL = {
     "forest": {"feature_share", "rows"},
     "cox": {"rows"},
     "km": set(),
-    OWN: {*_OPTIMISER, "rows", "window"},
+    OWN: {*_OPTIMISER, "window"},
+    WINDOWED: {*_OPTIMISER, "rows", "window"},
 }
 
 
 class Data(Table):
+    """The `[data]` table: which columns mean what. docs/own-data.md describes each key."""
+
     always_signed = (
         *("asset", "time", "horizon", "time_unit", "features", "regime", "bins", "ends_in_failure", "failed"),
         *("simulated", "credit"),
@@ -59,6 +62,8 @@ class Data(Table):
 
 
 class Member(Table):
+    """One `[[clients]]` entry. Only a simulation reads the paths `train` and `test`."""
+
     always_signed = ("name", "group", "key")
 
     name: str = Field(min_length=1, max_length=60)
@@ -69,6 +74,8 @@ class Member(Table):
 
 
 class Host(Table):
+    """The `[coordinator]` table."""
+
     key: str  # the coordinator's public identity, to which a deployment pins its TLS
 
 
@@ -84,9 +91,9 @@ class Training(TreeSettings):
         "trend",
         "trend, lstm, convgru, mlp, gbdt; a baseline: km, cox, forest; or your own: package.module:factory.",
     )
-    strategy: Literal["fedavg", "fedper", "local", "central"] = option(
+    strategy: Literal["fedavg", "fedper", "fedprox", "fedadam", "local", "central"] = option(
         "fedavg",
-        "One shared model, personal last layers, or a baseline: each client alone, or all data pooled.",
+        "How clients train together; or a baseline: each client alone, or all data pooled.",
     )
     target: Literal["rul", "fraction"] = option("rul", "The remaining life, or its share of the whole life.")
     label_cap: float | None = option(None, "The largest RUL to learn and predict, if not the horizon.", gt=0)
@@ -98,11 +105,13 @@ class Training(TreeSettings):
 
     @property
     def is_network(self) -> bool:
+        """Whether the model is a torch module."""
         return "weight_decay" not in foreign_settings(self.model)
 
     @property
     def federated(self) -> bool:
-        return self.strategy in ("fedavg", "fedper")
+        """Whether the clients train together, through secure sums."""
+        return self.strategy not in ("local", "central")
 
 
 def is_own(model: str) -> bool:
@@ -110,9 +119,10 @@ def is_own(model: str) -> bool:
     return ":" in model
 
 
-def foreign_settings(model: str) -> set[str]:
+def foreign_settings(model: str, window: int | None = None) -> set[str]:
     """The settings that belong to other models, and would have no effect on this one."""
-    model = OWN if is_own(model) else model
+    if is_own(model):
+        model = WINDOWED if window else OWN
     return (
         set().union(*SETTINGS_OF_MODEL.values()) - SETTINGS_OF_MODEL[model]
         if model in SETTINGS_OF_MODEL
@@ -167,9 +177,10 @@ class Plan(Configuration):
     def check_model_settings(self, given: Collection[str] = ()) -> None:
         """Refuse a setting of another model that is among the `given` options, or has left its default."""
         training = self.training
-        for name in sorted(foreign_settings(training.model)):
+        for name in sorted(foreign_settings(training.model, training.window)):
             if name in given or getattr(training, name) != Training.model_fields[name].default:
                 owners = [model for model, settings in SETTINGS_OF_MODEL.items() if name in settings]
+                owners = [OWN] if name == "window" else owners
                 raise InputError(
                     f"{name} has no effect on {training.model}: it belongs to {', '.join(owners)}"
                 )
@@ -177,7 +188,7 @@ class Plan(Configuration):
     def to_toml(self) -> str:
         """The plan's file, with every setting that its model uses."""
         tables = self.model_dump(mode="json", exclude_none=True)
-        for name in foreign_settings(self.training.model):
+        for name in foreign_settings(self.training.model, self.training.window):
             if tables["training"].get(name) == Training.model_fields[name].default:
                 tables["training"].pop(name, None)
         settings = {name: tables.pop(name) for name in Configuration.model_fields if name in tables}

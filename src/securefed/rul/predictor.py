@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
 
+from securefed.errors import InputError
 from securefed.learning.trainer import Tensors
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.faults import Examined, Examiner
@@ -17,8 +18,11 @@ from securefed.rul.data.assets import read_assets
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import Model
-from securefed.rul.plan import Plan
+from securefed.rul.plan import Plan, is_own
 from securefed.rul.targets import to_rul
+
+if TYPE_CHECKING:
+    from torch import nn
 
 MOST_NAMED = 20  # assets in one warning
 
@@ -82,6 +86,15 @@ class Predictor:
         gain, splits = trees.importance(len(names))
         table = pd.DataFrame({"feature": names, "gain": gain, "splits": splits})
         return table.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
+
+    def module(self) -> "nn.Module":
+        """A copy of the trained torch module, in evaluation mode. For an own model it is of your class."""
+        from securefed.rul.models.network import Network
+
+        if not isinstance(self.model, Network):
+            raise InputError(f"{self.plan.training.model} is no torch module")
+        module = self.model.trained(self.plan, self.learnt)
+        return module.get_submodule("network") if is_own(self.plan.training.model) else module
 
     def table(self, assets: list[Asset]) -> pd.DataFrame:
         """A prediction for every row of these assets, beside the model's raw output and the truth."""

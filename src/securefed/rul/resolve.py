@@ -18,6 +18,10 @@ def resolve(plan: Plan) -> Plan:
         plan.aggregation.check(len(plan.clients), private=plan.privacy is not None)
     elif plan.privacy and plan.privacy.unit == "client":
         raise InputError(f'unit = "client" hides one client among many, and {training.strategy} has only one')
+    if training.is_network:
+        plan = plan.with_strategy(training.strategy)
+    elif training.strategy in ("fedprox", "fedadam"):
+        raise InputError(f"{training.strategy} trains networks, and {training.model} is none: use fedavg")
     plan = plan.with_trust_settled(alone=not training.federated)
     plan.check_settings()
     # Choosing the best round and averaging the last ones exclude each other, so the user's choice wins.

@@ -62,6 +62,8 @@ def model_of(plan: Plan, factory: ModelOption | None = None, *, training: bool =
             f"the plan names the own model {name!r}, and a plan never causes an import: "
             "give your copy of it as --model package.module:factory, or as model= in Python"
         )
+    if not plan.training.architecture:
+        raise InputError(missing_pin(plan, factory))
     from securefed.rul.models.own import OwnNetwork
 
     model = OwnNetwork.of(factory_of(factory))
@@ -76,6 +78,16 @@ def pinned(plan: Plan, factory: ModelOption) -> Plan:
     from securefed.rul.models.own import OwnNetwork
 
     return plan.with_options(architecture=OwnNetwork.of(factory_of(factory)).architecture(plan).text)
+
+
+def missing_pin(plan: Plan, factory: ModelOption | None) -> str:
+    """What to do about a resolved plan that names an own model, and does not pin it."""
+    if factory is None:
+        return "the plan does not pin its model: a site's `securefed join --model` prints the line to add"
+    return (
+        "the plan does not pin its model. If yours is the agreed one, every party adds this line under "
+        f'[training]: architecture = "{pinned(plan, factory).training.architecture}"'
+    )
 
 
 def defaults_of(plan: Plan) -> dict[str, Any]:

@@ -78,9 +78,12 @@ class Network:
 
     def personal_tensors(self, plan: Plan) -> set[str]:
         """The names of those layers' tensors, and of any that are tied to them."""
-        tensors = self._module(plan).state_dict(keep_vars=True)
-        layers = tuple(f"{layer}." for layer in self.personal(plan))
-        personal = {id(tensor) for name, tensor in tensors.items() if name.startswith(layers)}
+        tensors, layers = self._module(plan).state_dict(keep_vars=True), self.personal(plan)
+        personal = {
+            id(tensor)
+            for name, tensor in tensors.items()
+            if f"{name}.".startswith(tuple(f"{layer}." for layer in layers))
+        }
         return {name for name, tensor in tensors.items() if id(tensor) in personal}
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:

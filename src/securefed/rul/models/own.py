@@ -1,5 +1,6 @@
 """A user's own torch module as a RUL model."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from securefed.dp.modules import copy_of, evaluating, frozen_layers, trainable
 from securefed.embedding.trial import try_out
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.examples import Examples, Sequences
+from securefed.learning.examples import Examples, Sequences, middle_draws
 from securefed.learning.network import NetworkLearner
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors
@@ -85,11 +86,7 @@ class OwnNetwork(Network):
     def check_pin(self, plan: Plan, *, training: bool) -> None:
         """Refuse a module that is not the plan's. The starting weights count only for `training`."""
         name, pin = self.factory.name, plan.training.architecture
-        if pin is None:
-            raise InputError(
-                f"the plan does not pin its model. If {name} is the agreed one, every party adds this line "
-                f'under [training]: architecture = "{self.architecture(plan).text}"'
-            )
+        assert pin
         if difference := self.architecture(plan).difference(Architecture.from_text(pin), training=training):
             remedy = "give the module that was trained"
             if training:
@@ -128,13 +125,16 @@ class OwnNetwork(Network):
         return windows_of(rows, window) if window else rows
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
-        module, found = self.trained(plan, learnt), []
+        module, found, is_random = self.trained(plan, learnt), [], True
         for asset in assets:
             inputs = self.inputs(plan, pipeline_of(plan).compute(plan, learnt, asset))
             parts = inputs.split(WINDOWS_A_PASS) if plan.training.window else [inputs]
             try:
-                with torch.no_grad(), OwnGenerator(0):
+                # Our own generator slows each operation, so it stays only for a module that draws from it.
+                generator = OwnGenerator(0)
+                with torch.no_grad(), generator if is_random else nullcontext():
                     found.append(torch.cat([module(part[None])[0] for part in parts]).double().numpy())
+                is_random = generator.draws > 0
             except Exception as error:
                 raise InputError(
                     f"{self.factory.name} fails on the {len(asset):,} rows of asset {asset.name!r}: "
@@ -184,7 +184,7 @@ class _Midway(Examples):
         self.ids, self._examples = examples.ids, examples
 
     def batches(self, chosen: Any, draw: Any) -> Any:
-        return self._examples.batches(chosen, lambda ids, count: np.full((len(ids), count), 0.5))
+        return self._examples.batches(chosen, middle_draws)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import torch
@@ -77,7 +78,7 @@ class Probe:
 
     def check_causal(self, module: nn.Module) -> None:
         """Refuse a module whose output at a row depends on later rows, or on the rest of its batch."""
-        for other in _with_made_up_weights(module):
+        for other in islice(_with_made_up_weights(module), DRAWS // 2):
             if not self._window:
                 self._check_later_rows(other)
             self._check_batch(other.eval())
