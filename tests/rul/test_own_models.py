@@ -72,7 +72,7 @@ def test_clients_end_with_the_same_batch_statistics():
 
 @pytest.mark.parametrize(("factory", "window", "layer"), [(Cnn, 8, "out"), (Gru, None, "head")])
 def test_fedper_keeps_the_head_or_the_layer_that_is_called_last(factory, window, layer):
-    result = securefed.run(FLEETS, model=factory, window=window, strategy="fedper", rounds=1)
+    result = securefed.run(FLEETS, model=factory, window=window, strategy="fedper", rounds=3)
     first, second, _ = (own.learnt for own in result.predictors.values())
     differing = {name for name in first if not np.array_equal(first[name], second[name])}
     assert differing == {f"network.{layer}.weight", f"network.{layer}.bias"}
@@ -133,6 +133,12 @@ def test_a_fault_is_named_before_any_sum(factory, window, words, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("unit", ["asset", "client"])
+def test_statistics_without_noise_are_refused_under_epsilon(unit):
+    with pytest.raises(InputError, match="GroupNorm"):
+        prepare(FLEETS, model=NORMED, window=8, epsilon=3, unit=unit)
+
+
 def test_a_causal_transformer_is_accepted():
     assert prepare(FLEETS, model=partial(Transformer, causal=True)).plan.training.architecture
 
@@ -141,14 +147,12 @@ def test_a_causal_transformer_is_accepted():
 def test_a_module_that_fails_on_a_private_clients_features_does_not_stop_it_after_joining(unit):
     failures = []
 
-    def choosy(rows):
-        if (rows == 0).all(-1).any() or rows.abs().max() < 1.75:  # padding, or made-up features
-            return rows
-        failures.append(1)
-        raise ValueError("a large reading")
-
-    def picky(rows):
-        return choosy(rows[:, -1])
+    def picky(windows):
+        steps = windows * 2**15 / 3**0.5  # Made-up features lie on this grid.
+        if (steps - steps.round()).abs().max() > 0.1 and not (windows == 1).all():
+            failures.append(1)
+            raise ValueError("a real reading")
+        return windows[:, -1]
 
     options = {"epsilon": 3, "unit": unit, "features": "thesis", "rounds": 1, "window": 2}
     learners = prepare(FLEETS, model=partial(Rowwise, before=picky), **options).learners()

@@ -18,6 +18,13 @@ def relative_noise(plan: Plan) -> float:
     return budget.whole.noise_multiplier * math.sqrt(copies) / _units(plan)
 
 
+def client_clip(plan: Plan, rounds: int, jitter: float) -> float:
+    """The clip of a client's move at which a round's noise moves each weight by about `jitter`."""
+    clip = min(1.0, jitter / (relative_noise(plan) * rounds**0.5))
+    # Rounded, so that clients whose arithmetic differs in the last bits agree on the plan.
+    return max(float(f"{clip:.2g}"), 1e-6)
+
+
 def _units(plan: Plan) -> int:
     assert plan.privacy
     return len(plan.clients) if plan.privacy.unit == "client" else plan.privacy.assets or 1

@@ -21,6 +21,8 @@ Features = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Turns an asset into a row of features for each of its rows."""
+
     compute: Callable[[Plan, Tensors, Asset], Features]
     # The secure sums that `compute` needs
     statistics: Callable[[Plan, Sequence[Asset], Budget | None], Trainer] | None = None
@@ -39,6 +41,7 @@ PIPELINES = {
 
 
 def pipeline_of(plan: Plan) -> Pipeline:
+    """The plan's features, if its privacy settings allow them."""
     name = plan.training.features
     if name not in PIPELINES:
         raise InputError(f"there are no features named {name!r}: choose from {', '.join(PIPELINES)}")

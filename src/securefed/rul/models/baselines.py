@@ -28,6 +28,8 @@ FOREST_LEAF_ROWS = 5
 
 @dataclass(frozen=True)
 class Baseline:
+    """A model that `fit` learns in one place, with the default `settings`."""
+
     fit: Callable[[Plan, list[Asset], list[Features]], Tensors]
     outputs: Callable[[Plan, Tensors, list[Asset]], list[Column]]
     settings: dict[str, Any]

@@ -12,6 +12,8 @@ KERNEL = 9
 
 
 class ConvGru(nn.Module):
+    """Two causal convolutions on `width` features, then a GRU of `training.hidden` cells."""
+
     def __init__(self, plan: Plan, width: int) -> None:
         super().__init__()
         cells = plan.training.hidden
@@ -34,10 +36,12 @@ class ConvGru(nn.Module):
 
 
 def squared_plus_largest_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Each asset's mean squared error plus its largest error."""
     return squared_error(outputs, targets) + row_errors(outputs, targets)[0].abs().amax(-1)
 
 
 def defaults(plan: Plan) -> dict[str, Any]:
+    """The options that `convgru` takes where the plan leaves them open."""
     return {"target": "fraction", "hidden": 32, "batch_size": 1, "weight_decay": 1e-2} | sequence_defaults(
         plan
     )

@@ -30,6 +30,7 @@ def rows_of(plan: Plan, assets: list[Asset], features: list[Features]) -> Labell
 
 
 def tree_outputs(plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
+    """What the trees in `learnt` give at each row of each asset."""
     pipeline, ensemble = pipeline_of(plan), Ensemble.found_in(learnt)
     if ensemble is None:
         raise InputError("the saved model holds no trees")
@@ -50,6 +51,8 @@ def _private_defaults(plan: Plan, privacy: Privacy) -> dict[str, Any]:
 
 
 class BoostedTrees:
+    """The model `gbdt`."""
+
     def defaults(self, plan: Plan) -> dict[str, Any]:
         if plan.training.strategy == "fedper":
             raise InputError("fedper keeps a network's last layer personal, and trees have none: use fedavg")

@@ -9,6 +9,8 @@ from securefed.rul.plan import Plan
 
 
 class MlpLstmMlp(nn.Module):
+    """An LSTM of `training.hidden` cells between two small MLPs, on `width` features."""
+
     def __init__(self, plan: Plan, width: int) -> None:
         super().__init__()
         cells = plan.training.hidden
@@ -37,6 +39,7 @@ def sequence_defaults(plan: Plan) -> dict[str, Any]:
 
 
 def defaults(plan: Plan) -> dict[str, Any]:
+    """The options that `lstm` takes where the plan leaves them open."""
     return {"hidden": 128, "batch_size": 14, "weight_decay": 1e-3} | sequence_defaults(plan)
 
 

@@ -9,6 +9,8 @@ from securefed.rul.plan import Plan
 
 
 class Mlp(nn.Module):
+    """Maps each row of `width` features alone. Its first layer has `training.hidden` units."""
+
     def __init__(self, plan: Plan, width: int) -> None:
         super().__init__()
         first = plan.training.hidden
@@ -26,6 +28,7 @@ class Mlp(nn.Module):
 
 
 def defaults(plan: Plan) -> dict[str, Any]:
+    """The options that `mlp` takes where the plan leaves them open."""
     if plan.privacy:
         private = {"hidden": 8, "rounds": 100, "learning_rate": 0.02, "clip": 0.03, "average": 0.3}
         return {"features": "trend", "rows": 16} | private

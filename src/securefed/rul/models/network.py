@@ -34,6 +34,7 @@ def row_errors(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Each asset's mean squared error over its rows."""
     errors, rows = row_errors(outputs, targets)
     return errors.square().sum(-1) / rows
 

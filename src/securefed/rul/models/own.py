@@ -18,6 +18,7 @@ from securefed.learning.examples import Examples, Sequences, middle_draws
 from securefed.learning.network import NetworkLearner
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors
+from securefed.rul.adequacy import client_clip
 from securefed.rul.features.pipelines import Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import MAX_WEIGHTS
@@ -30,16 +31,20 @@ from securefed.rul.plan import Plan
 from securefed.rul.targets import Column
 from securefed.rul.task import FleetTask
 
+ROUNDS = 50
+CLIENT_JITTER = 0.01  # how far a round's noise may move each weight, when a whole client is the unit
 WINDOWS_A_PASS = 1024  # when predicting
 
 
 def defaults(plan: Plan) -> dict[str, Any]:
     """The same for every module, since a coordinator resolves the plan without one."""
     common: dict[str, Any] = {"features": "trend"} | ({"rows": 8} if plan.training.window else {})
+    common |= {"rounds": ROUNDS, "average": 0.3}
     if plan.privacy and plan.privacy.unit == "asset":
-        return common | {"rounds": 60, "learning_rate": 0.01, "clip": 0.1, "momentum": 0.7, "average": 0.3}
-    common |= {"rounds": 30, "batch_size": 8, "learning_rate": 0.003, "average": 0.3}
-    return common | {"clip": 0.3}
+        # Adam divides by the noisy gradient's size, so one rate suits most modules.
+        return common | {"learning_rate": 0.015, "clip": 0.1, "momentum": 0.7}
+    common |= {"batch_size": 8, "learning_rate": 0.01}
+    return common | ({"clip": client_clip(plan, ROUNDS, CLIENT_JITTER)} if plan.privacy else {})
 
 
 class Adapter(nn.Module):
@@ -107,6 +112,11 @@ class OwnNetwork(Network):
         self._probe(plan).check_causal(network)
         if plan.privacy and plan.privacy.unit == "asset":
             check_module(network)
+        elif plan.privacy and (buffer := self._probe(plan).changing_buffer(network)):
+            raise InputError(
+                f"{self.factory.name} keeps statistics in the buffer {buffer!r}, which would carry a client's "
+                "data into its model without noise: use LayerNorm or GroupNorm, as securefed.fix does"
+            )
         if plan.training.strategy == "fedper" and not self.personal(plan):
             raise InputError(
                 f"fedper finds no last layer in {self.factory.name}: name the personal part head"
@@ -140,6 +150,8 @@ class OwnNetwork(Network):
                     f"{self.factory.name} fails on the {len(asset):,} rows of asset {asset.name!r}: "
                     f"{cause_of(error)}"
                 ) from error
+            if np.isnan(found[-1]).any():
+                raise InputError(f"{self.factory.name} gives NaN on asset {asset.name!r}")
         return found
 
     def personal(self, plan: Plan) -> tuple[str, ...]:

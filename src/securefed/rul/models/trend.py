@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from securefed.rul.adequacy import relative_noise
+from securefed.rul.adequacy import client_clip
 from securefed.rul.models.network import Network
 from securefed.rul.plan import Plan
 
@@ -41,6 +41,7 @@ class Trend(nn.Module):
 
 
 def defaults(plan: Plan) -> dict[str, Any]:
+    """The options that `trend` takes where the plan leaves them open."""
     common: dict[str, Any] = {"features": "trend", "hidden": 16, "rows": 16, "batch_size": 32}
     common |= {"rounds": 100, "learning_rate": 0.05, "average": 0.3}
     if plan.privacy and plan.privacy.unit == "asset":
@@ -52,9 +53,7 @@ def defaults(plan: Plan) -> dict[str, Any]:
         common |= {"local_epochs": 2, "hidden": 16 if plan.privacy else 32}
     if not plan.privacy:
         return common
-    clip = min(1.0, CLIENT_JITTER / (relative_noise(plan) * CLIENT_ROUNDS**0.5))
-    # Rounded, so that clients whose arithmetic differs in the last bits agree on the plan.
-    clip = max(float(f"{clip:.2g}"), 1e-6)
+    clip = client_clip(plan, CLIENT_ROUNDS, CLIENT_JITTER)
     return common | {"rounds": CLIENT_ROUNDS, "clip": clip, "learning_rate": 0.1, "momentum": 0.5}
 
 
