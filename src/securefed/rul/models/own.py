@@ -114,8 +114,8 @@ class OwnNetwork(Network):
             check_module(network)
         elif plan.privacy and (buffer := self._probe(plan).changing_buffer(network)):
             raise InputError(
-                f"{self.factory.name} keeps statistics in the buffer {buffer!r}, which would carry a client's "
-                "data into its model without noise: use LayerNorm or GroupNorm, as securefed.fix does"
+                f"{self.factory.name} keeps statistics in the buffer {buffer!r}, which would carry "
+                "data into the model without noise: use LayerNorm or GroupNorm, as securefed.fix does"
             )
         if plan.training.strategy == "fedper" and not self.personal(plan):
             raise InputError(
