@@ -18,7 +18,7 @@ from securefed import InputError
 from securefed.cli.main import execute
 from securefed.deployment.apps import client_app
 from securefed.deployment.plan import read_plan
-from securefed.transport.flower import envelope
+from securefed.transport.flower import adapter
 
 OPTIONS = {"model": "agreed:cnn", "window": 6, "rounds": 2}  # nobody has a module of that name
 LOCAL = "own_networks:Cnn"
@@ -78,7 +78,7 @@ def test_the_client_app_takes_the_module_from_its_node_config(tmp_path, caplog):
     deployment, _ = pinned(tmp_path)
     config = {"site": str(tmp_path / "plant-0"), "plan": str(deployment.plan)}
     with deployment.open_coordinator() as orchestrator:
-        question = envelope.question(orchestrator.coordinator.requests()["plant-0"], 1, 2)
+        question = adapter.question(orchestrator.coordinator.requests()["plant-0"], 1, 2)
     app = client_app()
     assert app(question, SimpleNamespace(node_config=config, run_config={"model": LOCAL})).has_error()
     assert "never causes an import" in caplog.text
