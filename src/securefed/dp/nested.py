@@ -12,7 +12,7 @@ def map_tensors(function: Callable[..., Any], *values: Nested) -> Nested:
     """What `function` makes of the tensors at each place of the `values`, which are all nested alike."""
     first = values[0]
     if isinstance(first, dict):
-        return {key: map_tensors(function, *(value[key] for value in values)) for key in first}
+        return {key: map_tensors(function, *[value[key] for value in values]) for key in first}
     if isinstance(first, tuple):
         return tuple(map_tensors(function, *parts) for parts in zip(*values, strict=True))
     return function(*values)

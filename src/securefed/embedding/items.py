@@ -91,7 +91,8 @@ class Items(Examples):
                 yield part.tolist()
 
     def _stacked(self, items: dict[int, Item]) -> Batch:
-        inputs, targets = map_tensors(lambda *parts: torch.stack(parts), *items.values())
+        # Views keep their own type of float until here. Stacking only widens it, which changes no value.
+        inputs, targets = self._typed(map_tensors(lambda *parts: torch.stack(parts), *items.values()))
         is_keyword = isinstance(inputs, dict) and list(inputs) == [self._argument]
         is_wrapped = isinstance(inputs, tuple) and len(inputs) == 1
         if self._argument and not (isinstance(inputs, Tensor) or is_keyword or is_wrapped):
@@ -139,7 +140,7 @@ class Items(Examples):
 
     def _item(self, index: int) -> Item:
         if index in self._held:
-            return self._typed(self._held[index]) if self._hashes else self._held[index]
+            return self._held[index]
         try:
             item: Item = map_tensors(torch.clone, self._typed(self._read(index)))
             if not self._is_unchanged(index, item):

@@ -9,6 +9,7 @@ from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.settings import Privacy, Table, TrainingSettings
 from securefed.protocol.aggregation import Aggregation
+from securefed.protocol.signed import Signable
 
 # A strategy is a name for some settings. The first of them is what makes it that strategy.
 STRATEGY_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -129,7 +130,11 @@ class Configuration(Table):
     def _place(self, option: str) -> tuple[str, str]:
         if option == "aggregation":
             return "aggregation", "scheme"
-        tables = {"training": type(self.training), "privacy": Privacy, "aggregation": Aggregation}
+        tables: dict[str, type[Signable]] = {
+            "training": type(self.training),
+            "privacy": Privacy,
+            "aggregation": Aggregation,
+        }
         for name, table in tables.items():
             if option in table.model_fields:
                 return name, option
