@@ -109,7 +109,7 @@ def test_no_input_of_one_asset_changes_the_gradient_of_another():
 
     sound = batch_of(data[:-1])
     assert gradients.check(sound.inputs, sound.targets) and gradients.slots(sound.inputs, sound.targets) > 1
-    assert set(batch_of(data[1:]).ids) < set(batch_of(data).ids)
+    assert batch_of(data[1:]).ids.tolist() == batch_of(data).ids[1:].tolist()
     each = torch.stack([total([item]) for item in data])
     assert each.norm(dim=1).tolist() == pytest.approx([0.01] * 21 + [0])
     torch.testing.assert_close(total(data), each.sum(0), rtol=0, atol=1e-15)

@@ -33,6 +33,7 @@ class ModuleConfiguration(Configuration):
         return len(self.members) // self.aggregation.cohorts
 
     def check_settings(self) -> None:
+        """Refuse settings that contradict each other, or the guarantee."""
         super().check_settings()
         if self.privacy and self.buffers == "averaged":
             raise InputError(

@@ -37,7 +37,7 @@ def sole_argument(module: nn.Module) -> str | None:
     """The name of the argument of `module`, if its `forward` takes just one, and that by position."""
     forward = getattr(module, "_orig_mod", module).forward  # torch.compile hides the arguments
     if isinstance(forward, torch.ScriptMethod):
-        names = [argument.name for argument in forward.schema.arguments[1:]]  # type: ignore[attr-defined]
+        names = [argument.name for argument in forward.schema.arguments[1:]]
         return names[0] if len(names) == 1 else None
     match list(inspect.signature(forward).parameters.values()):
         case [only] if only.kind in (only.POSITIONAL_ONLY, only.POSITIONAL_OR_KEYWORD):

@@ -29,7 +29,10 @@ SETTLING_STEPS = 50  # of spectral normalisation's power iteration, for a model 
 
 @dataclass(frozen=True)
 class Objective:
-    """One client's module and data. The module is in training mode, at the shared starting weights."""
+    """One client's module and data. The module is in training mode, at the shared starting weights.
+
+    `client` names the client and seeds its order of batches, and `examples` are its assets.
+    """
 
     client: str
     module: nn.Module
@@ -55,7 +58,10 @@ class Checkpoint(NamedTuple):
 
 
 class NetworkLearner(ABC):
-    """Between rounds `weights` holds the shared model and this client's personal layers."""
+    """A `Trainer` of the `objective`'s module under the `settings`.
+
+    Between rounds `weights` holds the shared model and this client's personal layers.
+    """
 
     def __init__(self, objective: Objective, settings: TrainingSettings) -> None:
         self.objective, self.settings = objective, settings
