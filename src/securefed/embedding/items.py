@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -87,8 +86,9 @@ class Items(Examples):
         for kind, indices in by_kind.items():
             size = max(self._fewest, self.VALUES_A_BATCH // max(1, self._sizes[kind]))
             # Equal parts leave no item alone in a layer that normalises over the batch.
-            for part in np.array_split(indices, -(-len(indices) // size)):
-                yield part.tolist()
+            count = -(-len(indices) // size)
+            for part in range(count):
+                yield indices[part::count]
 
     def _stacked(self, items: dict[int, Item]) -> Batch:
         # Views keep their own type of float until here. Stacking only widens it, which changes no value.
