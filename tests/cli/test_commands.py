@@ -63,7 +63,7 @@ def test_predict_prints_csv_in_which_names_stay_text(tmp_path, capsys):
         ("run mosfet-sim --delta 1e-6", "without epsilon"),
         ("run mosfet-sim --rounds 0", "rounds"),
         ("run mosfet-sim --model resnet", "resnet"),
-        ("run mosfet-sim --strategy fedprox", "fedprox"),
+        ("run mosfet-sim --strategy fedsgd", "fedsgd"),
         ("run mosfet-sim --aggregation none", "none"),
         ("run mosfet-sim --colluders 3", "colluders"),
         ("run mosfet-sim --dropouts 1", "accept_exposure"),

@@ -71,8 +71,8 @@ def test_parallel_runs_rank_competing_settings_on_held_out_assets():
 
 
 def test_a_bad_setting_is_refused_before_any_run(tmp_path):
-    with pytest.raises(securefed.InputError, match="fedprox"):
-        securefed.sweep(make_federation(), epsilon=3, strategy=["fedavg", "fedprox"], out=tmp_path / "out")
+    with pytest.raises(securefed.InputError, match="fedsgd"):
+        securefed.sweep(make_federation(), epsilon=3, strategy=["fedavg", "fedsgd"], out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
