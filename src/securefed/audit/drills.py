@@ -63,9 +63,8 @@ def run_drill(name: str, rules: Aggregation, clients: int) -> DrillResult:
         "hiding": rules.scheme != "plain",
     }
     if drill.needs and not applies[drill.needs]:
-        return DrillResult(
-            name, drill.attempt, "not applicable", None, f"the plan has no {drill.needs}", clients
-        )
+        reason = f"the plan has no {drill.needs}"
+        return DrillResult(name, drill.attempt, "not applicable", None, reason, clients)
     run = DrillRun(rules, clients)
     try:
         forged = drill.forge(run)

@@ -126,12 +126,10 @@ def tell_membership_from_sums(simulator: Simulator) -> Measurement:
     coins = simulator.random.integers(2, size=TRIALS) == 1
     vectors = np.tile(without, (simulator.testbed.clients, TRIALS, 1))
     vectors[TARGET] += coins[:, None] * shifts
-    scores = {
-        view: accuracy(
-            coins, ((seen - simulator.testbed.terms(view) * without - shifts / 2) * shifts).sum(axis=1) > 0
-        )
-        for view, seen in simulator.testbed.observe(queries, positions, vectors).items()
-    }
+    scores = {}
+    for view, seen in simulator.testbed.observe(queries, positions, vectors).items():
+        beyond_halfway = seen - simulator.testbed.terms(view) * without - shifts / 2
+        scores[view] = accuracy(coins, (beyond_halfway * shifts).sum(axis=1) > 0)
     method = "The observer knows the asset and all other assets, and guesses from the opening sums."
     return Measurement("right guesses", 0.5, scores, method)
 
@@ -141,15 +139,10 @@ def tell_membership_from_model(simulator: Simulator) -> Measurement:
     others, (candidate, *_) = _others_and_candidates(simulator)
     clients = min(simulator.testbed.clients, 3)
     rules = {"dropouts": 0, "cohorts": 1, "colluders": min(simulator.testbed.rules.colluders, clients - 2)}
-    options = {
-        "rounds": min(SHORT_ROUNDS, simulator.configuration.training.rounds),
-        "validation": 0.0,
-        **rules,
-    }
-    plan = simulator.variant(sampling_rate=1.0, **options)
-    control = simulator.variant(
-        sampling_rate=1.0, aggregation="plain", zero_noise=True, noise_seed=0, **options
-    )
+    rounds = min(SHORT_ROUNDS, simulator.configuration.training.rounds)
+    options = {"rounds": rounds, "validation": 0.0, "sampling_rate": 1.0, **rules}
+    plan = simulator.variant(**options)
+    control = simulator.variant(aggregation="plain", zero_noise=True, noise_seed=0, **options)
 
     def predictions(plan: Configuration, takes_part: bool) -> Vector:
         fleets = [[*others, candidate] if takes_part else others, *[others[:2]] * (clients - 1)]
@@ -171,7 +164,7 @@ def tell_membership_from_model(simulator: Simulator) -> Measurement:
         scores["sums"] = score
     method = (
         "The observer knows the asset and all other assets, and sees only the trained model. "
-        f"It guesses {TRAININGS} times, each on a small federation after {plan.training.rounds} rounds, "
+        f"It guesses {TRAININGS} times, each on a small federation after {rounds} rounds, "
         "so the figure is good to about ten points."
     )
     return Measurement("right guesses", 0.5, scores, method)

@@ -72,13 +72,12 @@ def under_each_scheme(
     simulator: Simulator, queries: Sequence[Query], positions: Positions, vectors: Vector, seen: Estimates
 ) -> dict[str, Vector]:
     """The target's upload as the coordinator reads it, for pictures."""
-    readings = {"plain": seen["uploads" if simulator.testbed.rules.scheme == "plain" else "control"]}
+    testbed = simulator.testbed
+    readings = {"plain": seen["uploads" if testbed.rules.scheme == "plain" else "control"]}
     for scheme in ("mask", "ckks"):
         with suppress(InputError):  # ckks does not run everywhere
-            own = scheme == simulator.testbed.rules.scheme
-            estimates = (
-                seen if own else simulator.testbed.under(scheme).estimates(queries, positions, vectors)
-            )
+            other = testbed.under(scheme)
+            estimates = seen if other is testbed else other.estimates(queries, positions, vectors)
             readings[scheme] = estimates["uploads"]
     return readings
 
@@ -90,9 +89,7 @@ def by_size(simulator: Simulator) -> list[int]:
 
 def _stacked(simulator: Simulator, sums: Sequence[RoundRecord], positions: Positions) -> Vector:
     clients = by_size(simulator)[: simulator.testbed.clients]
-    return np.array(
-        [[np.concatenate([seen.vectors[client] for seen in sums])[positions]] for client in clients]
-    )
+    return np.array([[np.hstack([seen.vectors[client] for seen in sums])[positions]] for client in clients])
 
 
 def _sample(simulator: Simulator, sums: Sequence[RoundRecord]) -> tuple[list[Query], Positions, Positions]:
@@ -139,9 +136,8 @@ def isolate_client(simulator: Simulator) -> Measurement:
     pairs = []
     for index in _spread(len(simulator.updates)):
         first = simulator.updates[index]
-        if second := next(
-            (later for later in simulator.updates[index + 1 :] if later.query == first.query), None
-        ):
+        alike = (later for later in simulator.updates[index + 1 :] if later.query == first.query)
+        if second := next(alike, None):
             pairs.append((first, second))
     if not pairs:
         raise CannotCheck("no two rounds send the same kind of vector")
@@ -149,11 +145,9 @@ def isolate_client(simulator: Simulator) -> Measurement:
     queries, positions, starts = _sample(simulator, present)
     vectors = _stacked(simulator, present, positions)
     seen = simulator.testbed.observe(queries, positions, vectors)
+    changed = _stacked(simulator, absent, positions)
     without = simulator.testbed.estimates(
-        queries,
-        positions,
-        _stacked(simulator, absent, positions),
-        away=lambda name, _, stage: name == str(TARGET) and stage == "upload",
+        queries, positions, changed, away=lambda name, _, stage: name == str(TARGET) and stage == "upload"
     )
     seen |= {view: seen[view] - own for view, own in without.items()}
     method = (

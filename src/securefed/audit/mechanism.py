@@ -14,6 +14,7 @@ from securefed.audit.views import TARGET, FixedLearner
 from securefed.audit.watch import RecordedNoise, RoundRecord, watch
 from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
+from securefed.learning.configuration import Configuration
 from securefed.learning.settings import Privacy
 from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Vector
@@ -34,10 +35,7 @@ class CheckedValue(NamedTuple):
 
 def measure_clipping(simulator: Simulator, privacy: Privacy) -> CheckedValue:
     """Add one asset to a fleet, with all else equal, and see how far its clipped vector moves."""
-    fleet, extra = (
-        simulator.assets[: simulator.most_assets(3) - 1] or simulator.assets[:1],
-        simulator.assets[-1],
-    )
+    fleet, extra = simulator.assets[: max(1, simulator.most_assets(3) - 1)], simulator.assets[-1]
     additions = [simulator.canary(extra), simulator.outlier(extra)]
     last = len(simulator.rerun) - 1
     rounds = {last // 2, last, *{seen.query.label: seen.round for seen in reversed(simulator.rerun)}.values()}
@@ -56,9 +54,7 @@ def measure_clipping(simulator: Simulator, privacy: Privacy) -> CheckedValue:
                 baseline = _in_clips(without, noise, clip)
                 if privacy.unit == "client":  # Without the client there is no vector at all.
                     baseline = np.zeros_like(baseline)
-                moves += [
-                    np.linalg.norm(_in_clips(neighbour, noise, clip) - baseline) for neighbour in neighbours
-                ]
+                moves += [np.linalg.norm(_in_clips(own, noise, clip) - baseline) for own in neighbours]
             without.absorb(seen.total)
     largest = float(np.nan_to_num(moves, nan=1e300, posinf=1e300).max())
     if largest < 0.9:
@@ -79,18 +75,18 @@ def _in_clips(learner: Trainer, noise: RecordedNoise, clip: float) -> Vector:
     return np.concatenate(parts)
 
 
-def _split_noise(
-    simulator: Simulator, privacy: Privacy, seen: RoundRecord, turn: int
-) -> tuple[Vector, list[Vector]]:
+def _split_noise(plan: Configuration, seen: RoundRecord, turn: int) -> tuple[Vector, list[Vector]]:
     """The noise in a sum that stays hidden, and the shares that colluders know or dropouts never add."""
-    rules, senders = simulator.configuration.aggregation, list(seen.vectors)
-    hidden = 1 if privacy.trust == "local" else len(senders) - rules.dropouts - rules.colluders
+    rules, senders = plan.aggregation, list(seen.vectors)
+    is_local = plan.privacy and plan.privacy.trust == "local"
+    hidden = 1 if is_local else len(senders) - rules.dropouts - rules.colluders
     known = [seen.noise[index] for index in np.roll(senders, -turn)[hidden:]]
     return seen.total - sum(seen.vectors.values()) - sum(known), known
 
 
 def measure_noise(simulator: Simulator, privacy: Privacy) -> CheckedValue:
     """Take the true vectors off each total of the rerun, with each client in turn among the honest."""
+    plan = simulator.configuration
     samples: dict[str, list[Vector]] = defaultdict(list)
     echoes: list[Vector] = []  # products of values that should be independent
     for seen in simulator.rerun:
@@ -98,9 +94,7 @@ def measure_noise(simulator: Simulator, privacy: Privacy) -> CheckedValue:
         if not (query.charge and query.charge.noise_multiplier):
             raise CannotCheck(f"the {query.label!r} sums declare no noise")
         if query.clip:
-            hidden, known = _split_noise(
-                simulator, privacy, seen, seen.round // simulator.configuration.aggregation.cohorts
-            )
+            hidden, known = _split_noise(plan, seen, seen.round // plan.aggregation.cohorts)
             echoes += [hidden * share for share in known[:1]]
             found[f"in the {query.label!r} sums"] = hidden / query.clip
         if seen.own_noise:
@@ -173,7 +167,7 @@ def bound_epsilon(simulator: Simulator, privacy: Privacy) -> CheckedValue:
         if seen.round in played:
             shift = shifts[seen.round]
             direction = shift if shift.any() else np.ones(len(shift))
-            noise.append(_split_noise(simulator, privacy, seen, 0)[0])
+            noise.append(_split_noise(simulator.configuration, seen, 0)[0])
             observed = noise[-1] + seen.vectors[TARGET]
             scores[seen.round in present].append(float(observed @ direction / np.linalg.norm(direction)))
     shift_of_one = (

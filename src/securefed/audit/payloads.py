@@ -130,11 +130,9 @@ class Payloads:
         uploads = [entry for entry in entries if entry.kind == "upload"]
         self._uploads += len(uploads)
         contributors = messages.validated(Total, total.fields).contributors if total else ()
-        known = (
-            KnownSecrets.revealed(entries, contributors)
-            if total and self._rules.dropouts
-            else KnownSecrets({})
-        )
+        known = KnownSecrets({})
+        if total and self._rules.dropouts:
+            known = KnownSecrets.revealed(entries, contributors)
         summed = []
         for entry in uploads:
             declared = messages.validated(Declaration, entry.fields)

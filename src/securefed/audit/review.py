@@ -146,9 +146,8 @@ def audit(
         report(1)
 
     checks.sort(key=lambda check: list(PROMISES).index(check.name))
-    exposures = verdict.exposures(
-        manifest, privacy, measured, None if isinstance(simulator, str) else simulator
-    )
+    simulated = None if isinstance(simulator, str) else simulator
+    exposures = verdict.exposures(manifest, privacy, measured, simulated)
     summary: dict[str, Any] = {
         "format": FORMAT,
         "title": title_of(plan) if plan else folder.resolve().name,
@@ -163,9 +162,7 @@ def audit(
         "inventory": inventory.fields,
         "run": inventory.run,
         "rules": manifest.rules.model_dump(),
-        "roster": {
-            name: own.fingerprint for name, own in zip(manifest.names, manifest.identities, strict=True)
-        },
+        "roster": {name: identity.fingerprint for name, identity in manifest.roster.items()},
         "credit": plan.data.credit if plan else None,
         "pictures": {name: own.picture for name, own in measured.items() if own.picture},
     }

@@ -1,5 +1,6 @@
 """The evidence in plain words: the verdict, who learns what, and what the plan leaves exposed."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -25,10 +26,8 @@ DEEDS = {
 
 def verdict(checks: Sequence[Check], exposures: Sequence[Exposure]) -> dict[str, str]:
     """The `level` and the `text` that sum up the `checks` and the `exposures`."""
-    failed, skipped = (
-        sum(check.status == status for check in checks) for status in ("failed", "not checked")
-    )
-    passed = sum(check.status == "passed" for check in checks)
+    counts = Counter(check.status for check in checks)
+    passed, failed, skipped = counts["passed"], counts["failed"], counts["not checked"]
     if failed:
         broken = "1 finding shows" if failed == 1 else f"{failed} findings show"
         text = f"Do not approve this run: {broken} a broken promise or a readable client update."
@@ -71,10 +70,8 @@ def who_learns_what(
 
     blind = rules.scheme == "ckks" and not failed & {"hiding", "uploads", "reuse"}
     noised = ", with noise" if privacy else ""
-    own_update, sums = (
-        f"Yes{noised}: the sum less its own.",
-        f"Yes{noised}, and the sum of the other clients.",
-    )
+    own_update = f"Yes{noised}: the sum less its own."
+    sums = f"Yes{noised}, and the sum of the other clients."
     seen_alone = "No: they are encrypted." if blind else f"Yes{noised}."
     rows = {
         "The coordinator": (
@@ -148,9 +145,7 @@ def exposures(
 
 def _dominance(simulator: Simulator) -> dict[str, str]:
     found = {}
-    sizes = np.sum(
-        [[np.linalg.norm(own) for own in seen.vectors.values()] for seen in simulator.updates], axis=0
-    )
+    sizes = np.sum([list(map(np.linalg.norm, seen.vectors.values())) for seen in simulator.updates], axis=0)
     if sizes.max() > DOMINANT_SHARE * sizes.sum():
         name = simulator.names[list(simulator.updates[0].vectors)[sizes.argmax()]]
         found["one client dominates"] = (

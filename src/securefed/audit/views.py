@@ -86,12 +86,9 @@ class Testbed:
     ) -> Estimates:
         """As `observe`, without the control. `away` says when a client cannot be reached."""
         trials, parts = vectors.shape[1], list(_parts(queries, positions, vectors.shape[1]))
-        learners = {
-            str(client): FixedLearner(
-                [query for query, _ in parts], [own[:, part].T.ravel() for _, part in parts]
-            )
-            for client, own in enumerate(vectors)
-        }
+        cut = [query for query, _ in parts]
+        sent = [[own[:, part].T.ravel() for _, part in parts] for own in vectors]
+        learners = {str(client): FixedLearner(cut, own) for client, own in enumerate(sent)}
         seen = [self._read(one) for one in watch(self.rules, learners, away=away, wire=True)]
         return {view: np.hstack([own[view].reshape(-1, trials).T for own in seen]) for view in seen[0]}
 
@@ -145,9 +142,7 @@ def _parts(queries: Sequence[Query], positions: Positions, trials: int) -> Itera
     """Each query cut down to its share of the positions, for every trial, and where that share lies."""
     start = 0
     for query in queries:
-        edges = positions.searchsorted(
-            start + np.cumsum([0, *(segment.length for segment in query.segments)])
-        )
+        edges = positions.searchsorted(np.cumsum([start, *(segment.length for segment in query.segments)]))
         start += query.length
         segments = zip(query.segments, np.diff(edges).tolist(), strict=True)
         cut = tuple(replace(segment, length=count * trials) for segment, count in segments if count)
