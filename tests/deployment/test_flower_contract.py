@@ -59,7 +59,7 @@ def test_only_the_adapter_goes_beyond_flowers_public_api():
         for module, name in imports_from_flower(path)
         if module not in PUBLIC or name not in import_module(module).__all__
     }
-    assert private - {SOURCE / "deployment" / "apps.py"} == {ADAPTER}
+    assert private == {ADAPTER}
 
 
 def test_a_site_loads_none_of_the_superlink():

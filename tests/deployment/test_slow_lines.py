@@ -27,18 +27,18 @@ from securefed.transport import pace
 from securefed.transport.flower import adapter, envelope, gate, relay, supernode
 from securefed.transport.flower.supernode import Connection, Disconnected
 
-RATE = 4e6  # bytes a second
-LARGE = secrets.token_bytes(20_000_000)  # five seconds' worth
+RATE = 2e6  # bytes a second
+LARGE = secrets.token_bytes(20_000_000)  # ten seconds' worth
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Every limit in time is two seconds or less, and no heartbeat of the site gets through."""
-    monkeypatch.setattr(pace, "STALL_SECONDS", 2.0)
+    """Every limit in time is four seconds or less, and no heartbeat of the site gets through."""
+    monkeypatch.setattr(pace, "STALL_SECONDS", 4.0)
     monkeypatch.setattr(asyncio.constants, "SSL_SHUTDOWN_TIMEOUT", 0.5)
-    monkeypatch.setattr(node_auth, "TIMESTAMP_TOLERANCE", 2 - node_auth.SYSTEM_TIME_TOLERANCE)
-    monkeypatch.setattr(in_memory_linkstate, "HEARTBEAT_PATIENCE", 0.2)  # of 10 s, for a node
-    monkeypatch.setattr(in_memory_corestate, "HEARTBEAT_DEFAULT_INTERVAL", 1)  # twice, for Flower's run
+    monkeypatch.setattr(node_auth, "TIMESTAMP_TOLERANCE", 4 - node_auth.SYSTEM_TIME_TOLERANCE)
+    monkeypatch.setattr(in_memory_linkstate, "HEARTBEAT_PATIENCE", 0.4)  # of 10 s, for a node
+    monkeypatch.setattr(in_memory_corestate, "HEARTBEAT_DEFAULT_INTERVAL", 2)  # twice, for Flower's run
     monkeypatch.setattr(relay, "RUN_HEARTBEAT_SECONDS", 0.1)
     monkeypatch.setattr(supernode, "HEARTBEAT_SECONDS", DEADLINE)
     member = Identity.generate()
@@ -105,7 +105,7 @@ def test_an_upload_needs_a_fresh_signature_of_its_own_node(hub, monkeypatch):
         assert push(connection, own) == 500  # let in, and found to be empty
         assert push(connection, own + 1) == 401
         monkeypatch.setattr(gate, "_read", None)  # the body is not read
-        monkeypatch.setattr(node_auth_http_interceptor, "now", lambda: now() - timedelta(seconds=3))
+        monkeypatch.setattr(node_auth_http_interceptor, "now", lambda: now() - timedelta(seconds=5))
         assert push(connection, own) == 401
 
 

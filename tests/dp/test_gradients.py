@@ -388,3 +388,18 @@ def test_a_transformer_with_a_mask_takes_many_assets_at_once(mask, frozen):
         return Net(body, 4, first=nn.Linear(WIDTH, 4), layer=layer)
 
     assert assert_equal_to_one_by_one(build, [4] * 3, separable=False) > 1
+
+
+def test_a_compiled_function_runs_uncompiled():
+    """A compiler chooses its kernels by the shapes of the assets that it met before."""
+    calls = []
+
+    def backend(graph, _):
+        return lambda *tensors: calls.append(1) or graph(*tensors)
+
+    squashed = torch.compile(lambda rows: rows.tanh() * 2, backend=backend)
+    squashed(torch.ones(1, 4, WIDTH))
+    assert calls == [1]
+    for body in (lambda _, rows: squashed(rows), lambda _, rows: squashed(rows).erf()):  # in slots and alone
+        assert ClippedGradients(Net(body, WIDTH), losses, separable=False).sum(*batch([4] * 3), 1.0)[0].any()
+    assert calls == [1]

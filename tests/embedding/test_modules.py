@@ -122,9 +122,24 @@ def test_a_penalty_on_the_original_and_a_loss_with_parameters_are_refused(privac
     def penalised(outputs, targets):
         return (outputs - targets).square().mean() + sum(w.square().sum() for w in module.parameters())
 
-    for loss in (penalised, LearntScale()):
+    scale = torch.ones((), requires_grad=True)
+    for loss in (penalised, LearntScale(), lambda outputs, targets: scale * (outputs - targets).square()):
         with pytest.raises(InputError, match=r"from outside.*forward\(\)"):
             train(module, loss, rounds=1, **privacy)
+
+
+class PenalisesItsSlope(nn.Linear):
+    def forward(self, rows):
+        outputs = super().forward(rows.requires_grad_())
+        [slope] = torch.autograd.grad(outputs.sum(), rows, create_graph=True)
+        return outputs + 0.01 * slope.square().sum(-1, keepdim=True)
+
+
+@with_and_without_privacy
+def test_a_module_may_differentiate_by_its_inputs(privacy):
+    module = PenalisesItsSlope(4, 1)
+    model, *_ = train(module, rounds=20, learning_rate=0.1, **privacy)
+    assert error_of(model) < 0.15
 
 
 class Penalised(nn.Sequential):

@@ -1,15 +1,13 @@
 """A ServerApp and a ClientApp, for teams that already run Flower. See docs/deployment.md for what is lost."""
 
-from logging import ERROR, INFO
+import logging
 from pathlib import Path
 
 from securefed.transport.flower import envelope, grid  # isort: split
 
-from flwr.app import Context, Message
-from flwr.app.user_config import UserConfig
+from flwr.app import Context, Message, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.supercore import log
 
 from securefed.deployment.keys import load_key
 from securefed.deployment.orchestrator import PATIENCE_SECONDS, open_coordinator
@@ -17,6 +15,8 @@ from securefed.deployment.plan import read_plan, run_folder
 from securefed.deployment.site import Site, within
 from securefed.errors import InputError
 from securefed.protocol.client import LostFolder
+
+_LOG = logging.getLogger("flwr")  # which `flwr run --stream` shows
 
 
 def server_app() -> ServerApp:
@@ -50,7 +50,7 @@ def client_app() -> ClientApp:
             identity = load_key(within(home, site.key))
             return grid.answer(message, identity, lambda request: _handle(config, site, home, request))
         except Exception as error:  # Flower would send its text to the server
-            log(ERROR, "securefed: %s", error)
+            _LOG.error("securefed: %s", error)
             return envelope.refusal(message)
 
     return app
@@ -84,4 +84,4 @@ def _path(config: UserConfig, key: str) -> Path:
 
 
 def _say(text: str) -> None:
-    log(INFO, "securefed: %s", text)
+    _LOG.info("securefed: %s", text)

@@ -102,20 +102,27 @@ def follow_weights(module: nn.Module, steps: int = 1) -> None:
                     layer()
 
 
-def check_reach(loss: Tensor, weights: Iterable[Tensor]) -> None:
-    """Refuse a loss that depends on trainable tensors other than `weights`, as nothing would train them."""
-    own = {id(weight) for weight in weights}
-    pending, seen = [loss.grad_fn], set()
+def check_reach(loss: Tensor, weights: Iterable[Tensor], earlier: Iterable[Tensor] = ()) -> list[Tensor]:
+    """Refuse a loss that depends on trainable tensors other than `weights`, as nothing would train them.
+
+    Returns the plain tensors that require a gradient. A pass may make its own, as to differentiate by its
+    inputs, but one that was also found `earlier` outlives the pass, and so was meant to be trained.
+    """
+    own, lasting = ({id(tensor) for tensor in tensors} for tensors in (weights, earlier))
+    pending, seen, plain = [loss.grad_fn], set(), []
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
         seen.add(node)
-        pending += [earlier for earlier, _ in node.next_functions]
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
+        pending += [before for before, _ in node.next_functions]
+        if (leaf := getattr(node, "variable", None)) is None or id(leaf) in own:
+            continue
+        if isinstance(leaf, nn.Parameter) or id(leaf) in lasting:
             raise InputError(
-                f"the loss depends on a parameter of shape {tuple(leaf.shape)} from outside the copy of "
-                "the module that is trained, such as a penalty on the original's weights or a parameter "
-                "of the loss: use it in the module's forward() and return it, or the penalty, beside the "
-                "outputs; or use the option weight_decay; or freeze it with requires_grad_(False)"
+                f"the loss depends on a parameter of shape {tuple(leaf.shape)} from outside the copy of the "
+                "module that is trained: give a penalty on the weights as the client's penalty= or the "
+                "option l2_penalty; make any other an nn.Parameter of the module, and return it from "
+                "forward() beside the outputs; or freeze it with requires_grad_(False)"
             )
+        plain.append(leaf)
+    return plain

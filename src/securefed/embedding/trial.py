@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import check_reach, copy_of, trainable
-from securefed.dp.nested import call, shapes_of
+from securefed.dp.nested import call, map_tensors, shapes_of
 from securefed.errors import InputError
-from securefed.learning.examples import Batch
+from securefed.learning.examples import Batch, middle_draws
 from securefed.learning.network import Objective
 from securefed.learning.settings import Privacy, TrainingSettings
 
@@ -88,7 +88,7 @@ def _batches(objective: Objective, settings: TrainingSettings, privacy: Privacy 
     if privacy and privacy.unit == "asset":
         parts = parts[:1]  # The per-asset gradients try every asset themselves.
     for part in parts:
-        yield from objective.examples.batches(part, lambda ids, _: np.empty(0))
+        yield from objective.examples.batches(part, middle_draws)
 
 
 def _try_batch(objective: Objective, module: nn.Module, batch: Batch, *, must_be_finite: bool) -> bool:
@@ -98,7 +98,13 @@ def _try_batch(objective: Objective, module: nn.Module, batch: Batch, *, must_be
         outputs = call(module, inputs)
         with _SameShapes():
             loss = objective.losses(outputs, targets).sum()
-        check_reach(loss, weights)
+        if plain := check_reach(loss, weights):
+            again, targets = batch.to(weights[0].device)
+            check_reach(
+                objective.losses(call(module, map_tensors(Tensor.detach, again)), targets).sum(),
+                weights,
+                plain,
+            )
         draws = generator.draws
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
     if generator.draws > draws:

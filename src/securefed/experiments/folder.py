@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.profile import Profile
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
-from securefed.rul.metrics import BUILT_IN
 from securefed.rul.models import model_of
 from securefed.rul.models.factory import ModelOption
 from securefed.rul.plan import Plan
@@ -70,19 +68,8 @@ def write_result(result: Result, folder: Path) -> None:
         if predictor.profiles:
             write_atomically(own / PROFILE, pack(predictor.profiles[0].tensors(), checksum))
         write_json(own / "metrics.json", result.metrics and result.metrics["clients"].get(client))
-    shown = summary | {kind: _built_in_metrics(summary[kind]) for kind in ("metrics", "validation")}
-    write_atomically(folder / REPORT, run_report(shown, result.predictions, result.curves, plan).encode())
+    write_atomically(folder / REPORT, run_report(summary, result.predictions, result.curves, plan).encode())
     write_json(folder / RESULT, summary)
-
-
-def _built_in_metrics(metrics: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The report has headings for these only."""
-    return metrics and metrics | {
-        "groups": {
-            group: {name: value for name, value in own.items() if name in BUILT_IN}
-            for group, own in metrics["groups"].items()
-        }
-    }
 
 
 def load(run_folder: Path | str, client: str | None = None, *, model: ModelOption | None = None) -> Predictor:

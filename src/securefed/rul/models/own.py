@@ -14,7 +14,7 @@ from securefed.dp.modules import copy_of, evaluating, frozen_layers, trainable
 from securefed.embedding.trial import try_out
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
-from securefed.learning.examples import Examples, Sequences, middle_draws
+from securefed.learning.examples import Examples, Sequences
 from securefed.learning.network import NetworkLearner
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors
@@ -183,20 +183,8 @@ class OwnNetwork(Network):
     ) -> NetworkLearner:
         plan = task.configuration
         objective = replace(self._objective(task, features), separable=False)
-        is_random = try_out(
-            replace(objective, examples=_Midway(objective.examples)), plan.training, plan.privacy
-        )
+        is_random = try_out(objective, plan.training, plan.privacy)
         return network_learner(replace(objective, is_random=is_random), plan.training, budget, task.noise)
-
-
-class _Midway(Examples):
-    """The same examples with every draw at one half, for a trial, which draws nothing."""
-
-    def __init__(self, examples: Examples) -> None:
-        self.ids, self._examples = examples.ids, examples
-
-    def batches(self, chosen: Any, draw: Any) -> Any:
-        return self._examples.batches(chosen, middle_draws)
 
 
 @dataclass(frozen=True)

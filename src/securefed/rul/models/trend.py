@@ -44,6 +44,8 @@ def defaults(plan: Plan) -> dict[str, Any]:
     """The options that `trend` takes where the plan leaves them open."""
     common: dict[str, Any] = {"features": "trend", "hidden": 16, "rows": 16, "batch_size": 32}
     common |= {"rounds": 100, "learning_rate": 0.05, "average": 0.3}
+    if plan.training.optimiser == "sgd":  # It follows the gradient's size, which is small.
+        common["learning_rate"] = 1.0 if plan.privacy else 0.5
     if plan.privacy and plan.privacy.unit == "asset":
         # Adam divides by the noisy gradient's size, so one learning rate suits every budget and fleet.
         return common | {"clip": 0.03, "momentum": 0.7}
