@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from summing import Summer, payload, summers, true_sum
 
-from securefed.audit.drill_stage import Scene, edited, field, last_total, with_other_sum
+from securefed.audit.drill_stage import DrillRun, edited, field, last_total, with_other_sum
 from securefed.audit.drills import DRILLS, run_drill, run_drills
 from securefed.crypto.identity import Identity
 from securefed.errors import InputError
@@ -72,7 +72,7 @@ def test_a_drill_fails_when_its_protection_is_removed(drill, owner, name, fault,
 
 
 def test_uploads_after_different_sums_add_up_to_noise():
-    scene = Scene(Aggregation(), 3)
+    scene = DrillRun(Aggregation(), 3)
     honest = scene.until()
     requests = dict.fromkeys(scene.cohort, honest) | {scene.victim: with_other_sum(honest)}
     replies = [scene.simulation.clients[name].handle(request) for name, request in requests.items()]
@@ -81,7 +81,7 @@ def test_uploads_after_different_sums_add_up_to_noise():
 
 
 def test_a_sum_forged_for_a_whole_cohort_is_caught_by_the_next():
-    scene = Scene(Aggregation(cohorts=2), 6)
+    scene = DrillRun(Aggregation(cohorts=2), 6)
     scene.until(round=0)
     scene.simulation.exchange()
     honest, clients = scene.request("client 1"), scene.simulation.clients
@@ -116,14 +116,14 @@ def test_the_closing_exchange_catches_a_forged_last_sum(rules):
 
 
 def test_an_altered_box_of_shares_is_refused():
-    scene = Scene(RECOVERY, 4)
+    scene = DrillRun(RECOVERY, 4)
     request, victim = scene.until("upload"), scene.simulation.clients[scene.victim]
     victim.handle(edited(request, sealed=field(request, "sealed")[::-1]))
     assert isinstance(victim.error, refusals.Forgery)
 
 
 def test_a_client_of_another_cohort_does_not_contribute():
-    scene = Scene(Aggregation(cohorts=2), 6)
+    scene = DrillRun(Aggregation(cohorts=2), 6)
     request, outsider = scene.until(round=0), scene.simulation.clients["client 1"]
     outsider.handle(request)
     assert "another cohort" in str(outsider.error)
@@ -169,7 +169,7 @@ junk = st.recursive(
     junk,
 )
 def test_any_wrong_field_is_a_named_refusal(stage, name, value):
-    scene = Scene(RECOVERY, 4)
+    scene = DrillRun(RECOVERY, 4)
     victim = scene.simulation.clients[scene.victim]
     victim.handle(edited(scene.until(stage, round=0), **{name: value}))
     assert victim.error is None or isinstance(victim.error, refusals.Refusal)

@@ -66,9 +66,6 @@ class DrillRun:
         return DrillRun(self.rules, len(self.manifest.names), self.simulation.identities)
 
 
-Scene = DrillRun
-
-
 def field(request: bytes, name: str) -> Any:
     """The value of the field with this `name` in a `request`."""
     return messages.read_frame(request).fields[name]
