@@ -190,6 +190,15 @@ def test_a_lazy_data_set_trains_as_its_list_does(kind, uncached):
     assert torch.equal(lazy.weight, eager.weight)
 
 
+def test_equal_items_of_a_refilled_array_do_not_become_copies_of_a_later_one():
+    class Repeating(Refilled):
+        def __getitem__(self, index):
+            return super().__getitem__(index // 3)
+
+    (batch,) = Items(Repeating(), nn.Linear(4, 1)).batches(np.arange(6), middle_draws)
+    np.testing.assert_array_equal(batch.inputs, [Lazy()[index // 3][0] for index in range(6)])
+
+
 def test_a_data_set_in_memory_is_not_read_again(uncached):
     data = TensorDataset(torch.rand(6, 10, 4), torch.rand(6, 10, 1))
     examples, (expected, _) = Items(data, nn.Linear(4, 1)), data.tensors

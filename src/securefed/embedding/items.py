@@ -122,12 +122,13 @@ class Items(Examples):
     def _read_again(self, *, is_in_memory: bool) -> None:
         """Refuse items that change, and hold those that cost little memory or none."""
         count, room = len(self._hashes), self.CACHED_VALUES
-        views = [self._read(index) for index in range(count)] if is_in_memory else []
+        if is_in_memory:
+            views = {index: self._read(index) for index in range(count)}
+            # A data set may fill one array anew for each item. So views are held only if no read follows.
+            if all(self._is_unchanged(index, view) for index, view in views.items()):
+                self._held = views
+                return
         for index in range(count):
-            # A data set may fill one array anew for each item, and then a view of it is not that item.
-            if views and self._is_unchanged(index, views[index]):
-                self._held[index] = views[index]
-                continue
             item = self._typed(self._read(index))
             if not self._is_unchanged(index, item):
                 raise InputError(

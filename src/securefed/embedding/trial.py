@@ -49,7 +49,23 @@ def try_out(objective: Objective, settings: TrainingSettings, privacy: Privacy |
             ) from error
     if objective.penalty is not None:  # It may read what a pass has left in the module.
         _try_penalty(objective.penalty, module)
+    if objective.template is not None:
+        check_unchanged(objective.template, module)
     return is_random
+
+
+def check_unchanged(module: nn.Module, used: nn.Module) -> None:
+    """Refuse a `module` whose `used` copy has other values in what it saves and does not train."""
+    before = module.state_dict()
+    for name, value in used.state_dict(keep_vars=True).items():
+        # The buffers of a parametrisation see only weights.
+        if (isinstance(value, nn.Parameter) and value.requires_grad) or ".parametrizations." in f".{name}":
+            continue
+        if name not in before or not torch.equal(value.nan_to_num(), before[name].nan_to_num()):
+            raise InputError(
+                f"the module keeps statistics in {name!r}, which would carry data into the model without "
+                "noise: use LayerNorm or GroupNorm, as securefed.fix does"
+            )
 
 
 def _try_penalty(penalty: Callable[[nn.Module], Tensor], module: nn.Module) -> None:

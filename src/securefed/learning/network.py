@@ -44,6 +44,7 @@ class Objective:
     is_random: bool = False  # the module or the loss draws from torch's generator
     penalty: Callable[[nn.Module], Tensor] | None = None  # a term of the loss that reads only weights
     shares_buffers: bool = True  # averages buffers such as running statistics, unless the run is private
+    template: nn.Module | None = None  # a copy of the module that sees no data, to make the models from
 
     def is_personal(self, name: str) -> bool:
         """Whether the parameter or buffer of this `name` stays with the client."""
@@ -78,6 +79,7 @@ class NetworkLearner(ABC):
         self._round = torch.zeros((), dtype=torch.int64)
         self.losses = torch.full((2, settings.rounds), torch.nan, dtype=torch.float64)  # training, validation
         self._server = ServerAdam(self.shared_size) if settings.server_rate else None
+        self._template = objective.module if objective.template is None else objective.template
 
     @abstractmethod
     def describe(self) -> Query | None: ...
@@ -163,31 +165,36 @@ class NetworkLearner(ABC):
         return 1 / max(1, self.round - (self.settings.rounds - averaged))
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor that changes. Restoring writes into them, so none is ever replaced."""
+        """Every tensor that changes, but for buffers. Restoring writes into them, so none is replaced."""
         own = {"weights": self.weights, "kept": self.kept, "round": self._round, "losses": self.losses}
-        if self._server:
-            own |= self._server.state()
-        return own | {f"buffer.{name}": buffer for name, buffer in self.objective.module.named_buffers()}
+        return own | self._server.state() if self._server else own
 
     def save(self) -> bytes:
-        return safetensors.torch.save(self.state())
+        # A pass may leave a view or another shape in a buffer, and safetensors takes no view.
+        buffers = {
+            f"buffer.{name}": buffer.detach().clone(memory_format=torch.contiguous_format)
+            for name, buffer in self.objective.module.named_buffers()
+        }
+        return safetensors.torch.save(self.state() | buffers)
 
     def restore(self, state: bytes) -> None:
         saved = safetensors.torch.load(state)
         for name, tensor in self.state().items():
             tensor.copy_(saved[name])
+        for name, buffer in self.objective.module.named_buffers():
+            buffer.data = saved[f"buffer.{name}"].to(buffer.device, copy=True)
 
     def progress(self) -> float:
         return self.round / self.settings.rounds
 
     def checkpoint(self) -> Checkpoint:
         """A copy of the model that the last sum gave. After the last of all sums, it is the one to keep."""
-        buffers = {name: value.detach().clone() for name, value in self.objective.module.named_buffers()}
+        buffers = {name: value.detach().clone() for name, value in self._template.named_buffers()}
         return Checkpoint((self.weights if self.describe() else self.kept).clone(), buffers)
 
     def module_at(self, checkpoint: Checkpoint) -> nn.Module:
         """A copy of the module with the `checkpoint`'s values, ready to predict."""
-        module = copy_of(self.objective.module)
+        module = copy_of(self._template)
         self.load(checkpoint.weights, into=module)
         for name, buffer in module.named_buffers():
             buffer.data = checkpoint.buffers.get(name, buffer).clone()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.layers import check_module
 from securefed.dp.modules import copy_of, evaluating, frozen_layers, trainable
-from securefed.embedding.trial import try_out
+from securefed.embedding.trial import check_unchanged, try_out
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.examples import Examples, Sequences
@@ -112,11 +112,9 @@ class OwnNetwork(Network):
         self._probe(plan).check_causal(network)
         if plan.privacy and plan.privacy.unit == "asset":
             check_module(network)
-        elif plan.privacy and (buffer := self._probe(plan).changing_buffer(network)):
-            raise InputError(
-                f"{self.factory.name} keeps statistics in the buffer {buffer!r}, which would carry "
-                "data into the model without noise: use LayerNorm or GroupNorm, as securefed.fix does"
-            )
+        elif plan.privacy:
+            self._probe(plan).call(used := copy_of(network))
+            check_unchanged(network, used)
         if plan.training.strategy == "fedper" and not self.personal(plan):
             raise InputError(
                 f"fedper finds no last layer in {self.factory.name}: name the personal part head"
@@ -183,6 +181,8 @@ class OwnNetwork(Network):
     ) -> NetworkLearner:
         plan = task.configuration
         objective = replace(self._objective(task, features), separable=False)
+        if budget:  # A pass may leave data in the module at weights or on features that no trial has seen.
+            objective = replace(objective, template=copy_of(objective.module))
         is_random = try_out(objective, plan.training, plan.privacy)
         return network_learner(replace(objective, is_random=is_random), plan.training, budget, task.noise)
 

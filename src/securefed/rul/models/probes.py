@@ -83,19 +83,6 @@ class Probe:
                 self._check_later_rows(other)
             self._check_batch(other.eval())
 
-    def changing_buffer(self, module: nn.Module) -> str | None:
-        """The name of a buffer that a pass in training changes, if there is one."""
-        used = copy_of(module)
-        self.call(used)
-        before = dict(module.named_buffers())
-        for name, buffer in used.named_buffers():
-            is_data = ".parametrizations." not in f".{name}"  # Those of a parametrisation see only weights.
-            if is_data and not (
-                name in before and torch.equal(buffer.nan_to_num(), before[name].nan_to_num())
-            ):
-                return name
-        return None
-
     def last_layer(self, module: nn.Module) -> str:
         """The name of the last layer with trainable weights that a forward pass enters, or "" for none."""
         module, entered = copy_of(module).eval(), [""]
