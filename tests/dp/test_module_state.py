@@ -92,3 +92,9 @@ def test_a_buffer_that_the_data_reshapes_is_saved_and_restored(options, tmp_path
             model = clients["a"].model() if clients["a"].done else None
     assert torch.equal(model.weight, clients["b"].model().weight)
     assert torch.equal(model.table, clients["b"].model().table)
+
+
+def test_clients_agree_on_a_buffer_that_first_changes_in_the_last_round():
+    factory = partial(Remembering, when=lambda module, _: not torch.equal(module.weight, module.start))
+    first, second, _ = securefed.run(FLEETS, model=factory, rounds=2).predictors.values()
+    assert same_tensors(first.learnt, second.learnt)

@@ -1,5 +1,6 @@
 """Items with several inputs, and data sets that are read as they are needed."""
 
+import io
 import tracemalloc
 
 import numpy as np
@@ -239,3 +240,18 @@ def test_an_item_that_changes_later_counts_as_absent_under_privacy(uncached, cap
     data.shifts[0] = 1
     np.testing.assert_allclose(changed.contribute(), without.contribute(), rtol=1e-12)
     assert "item 0 of the data has changed" in caplog.text
+
+
+def test_a_file_that_is_damaged_later_counts_as_absent_under_privacy(uncached, tmp_path):
+    class Archives(Lazy):
+        def __getitem__(self, index):
+            return np.load(io.BytesIO(files[index]))  # An archive reads each array when it is asked for.
+
+    for index in range(6):
+        np.savez(tmp_path / f"{index}.npz", **dict(zip("xy", Lazy()[index], strict=True)))
+    module, files = nn.Linear(4, 1), [path.read_bytes() for path in sorted(tmp_path.iterdir())]
+    agreement = Agreement.draft(module, MEMBERS, **PRIVATE)
+    damaged = client(agreement, module, data=Archives())._learner
+    without = client(agreement, module, data=[Lazy()[index] for index in range(1, 6)])._learner
+    files[0] = files[0].replace(Lazy()[0][0].tobytes(), bytes(160))
+    np.testing.assert_allclose(damaged.contribute(), without.contribute(), rtol=1e-12)

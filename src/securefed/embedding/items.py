@@ -170,6 +170,8 @@ class Items(Examples):
             raise InputError(
                 f"item {index} of the {self._name} is not a pair of inputs and targets: {error}"
             ) from None
+        except Exception as error:  # An item such as NumPy's archive reads its file only now.
+            raise InputError(f"item {index} of the {self._name} cannot be read: {error!r}") from error
 
     def _typed(self, item: Item) -> Item:
         typed: Item = map_tensors(

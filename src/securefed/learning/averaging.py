@@ -127,7 +127,6 @@ class WeightedAveraging(LocalEpochs):
         self.apply_move(total[: self.shared_size] / max(total[self.shared_size], 1 / float(self._assets)))
         self._buffers.absorb(total[self.shared_size + 1 : -2 if self.settings.validation else None])
         self._judged.copy_(self.weights)
-        self._buffers.judge()
         if not self.settings.validation:
             self._buffers.keep(self._newest_share())
 

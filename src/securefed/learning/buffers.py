@@ -77,9 +77,10 @@ class AveragedBuffers:
             changing = [buffers[name].detach() for name in self._changing()]
             for buffer, mean in zip(changing, means.split([part.numel() for part in changing]), strict=True):
                 buffer.copy_((mean if buffer.is_floating_point() else mean.round()).view(buffer.shape))
+        self._judge()  # A buffer that is flagged only now has this client's values, not an average.
         self.note_changes(flags)
 
-    def judge(self) -> None:
+    def _judge(self) -> None:
         """Remember the buffers of the model that has just been made."""
         buffers = dict(self._module.named_buffers()) if self._start else {}
         for name in self._tracked():
@@ -93,8 +94,8 @@ class AveragedBuffers:
             kept.copy_(torch.where(kept == judged, kept, kept.lerp(judged, share)) if is_mixed else judged)
 
     def kept(self) -> dict[str, Tensor]:
-        """The buffers of the model to end with, where they are not constant."""
-        return {name: self._kept[name] for name in self._tracked()}
+        """The buffers of the model to end with. A shared one that never travelled has its starting value."""
+        return self._kept
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that changes, beside the module's own. Which they are depends on `is_changing`."""
