@@ -14,6 +14,7 @@ import securefed
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import MODULES
+from securefed.rul.plan import foreign_settings
 
 FEDERATIONS = ("own", "mosfet-sim", "mosfet-nasa", "turbofan")
 WAYS = [*product(("fedavg", "fedper"), ("mask", "ckks", "plain")), ("local", None), ("central", None)]
@@ -51,9 +52,10 @@ def table_of(asset, data):
 def try_out(name, options, folder):
     """Train, predict and audit. Gives "works", or the reason of a refusal that came before training."""
     federation = cut_down(name)
+    hidden = None if "hidden" in foreign_settings(options["model"]) else 4
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the fleet is too small
-            result = securefed.run(federation, rounds=2, hidden=4, out=folder, **options)
+            result = securefed.run(federation, rounds=2, hidden=hidden, out=folder, **options)
     except securefed.InputError as refusal:
         assert not folder.exists()
         return str(refusal)

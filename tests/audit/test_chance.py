@@ -21,7 +21,7 @@ CHANCES = {
     "many words": lambda random: chance.of_small(words(random, 100)),
     "series": of_series,
     "bytes": lambda random: chance.of_histograms(random.multinomial(2000, [1 / 256] * 256, size=1)),
-    "steps": lambda random: chance.of_signs(np.ones(50), leakage._steps([random.normal(5, size=100)])),
+    "steps": lambda random: chance.of_signs(np.ones(50), leakage.differences([random.normal(5, size=100)])),
 }
 
 

@@ -77,7 +77,7 @@ def test_keygen_prints_the_plans_entry_and_overwrites_nothing(tmp_path, monkeypa
         ({"epsilon": 3, "colluders": 0}, "colluders = 0"),
         ({"epsilon": 3, "unit": "client"}, "protects each asset"),
         ({"epsilon": 3, "assets": 7}, "more than privacy.assets"),
-        ({"epsilon": 3, "strategy": "central"}, "deploy fedavg or fedper"),
+        ({"epsilon": 3, "strategy": "central"}, "deploy another strategy"),
     ],
 )
 def test_a_default_site_refuses_a_weaker_plan_and_leaves_no_folder(tmp_path, options, words):
