@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from securefed.dp.gradients import ClippedGradients
 from securefed.dp.sampling import asset_ids
 
-STEPS, FEATURES, CLIP, REPEATS = 220, 24, 0.1, 5
+STEPS, FEATURES, CLIP, REPEATS = 220, 24, 0.1, 15
 LAYERS = {"LSTM": (nn.LSTM, DPLSTM, 128), "GRU": (nn.GRU, DPGRU, 32)}
 
 

@@ -54,9 +54,11 @@ def jobs(paths, hidden):
 
     yield "init", lambda: securefed.draft_plan(paths), ["init", *paths]
     for name, own in RUNS.items():
-        options = {"rounds": 30, "hidden": hidden, "out": name, **own} | (
-            {"assets": 2000} if "epsilon" in own else {}
-        )
+        options = {"rounds": 30, "out": name, **own}
+        if "model" not in own:
+            options["hidden"] = hidden
+        if "epsilon" in own:
+            options["assets"] = 2000
         yield (
             name,
             lambda options=options: securefed.run("plan.toml", **options),
