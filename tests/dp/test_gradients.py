@@ -403,3 +403,20 @@ def test_a_compiled_function_runs_uncompiled():
     for body in (lambda _, rows: squashed(rows), lambda _, rows: squashed(rows).erf()):  # in slots and alone
         assert ClippedGradients(Net(body, WIDTH), losses, separable=False).sum(*batch([4] * 3), 1.0)[0].any()
     assert calls == [1]
+
+
+@pytest.mark.parametrize("then", [torch.tanh, torch.erf], ids=["in slots", "alone"])
+def test_indexing_with_repeats_gives_the_same_bits_with_several_threads(then):
+    def build():
+        table = nn.Parameter(torch.randn(5, WIDTH))
+        return Net(lambda net, x: then(x * net.table[(x[..., 0].abs() > 1).long(), :]), WIDTH, table=table)
+
+    assert_equal_to_one_by_one(build, [9] * 3, separable=False)
+    clipped, threads = ClippedGradients(build(), losses, separable=False), torch.get_num_threads()
+    inputs, targets = batch([2000 if then is torch.tanh else 40_000] * 4)
+    torch.set_num_threads(4)
+    try:
+        totals = {clipped.sum(inputs, targets, 1e9)[0].numpy().tobytes() for _ in range(10)}
+    finally:
+        torch.set_num_threads(threads)
+    assert len(totals) == 1

@@ -173,6 +173,8 @@ class PerAssetLayers(TorchFunctionMode):
         # A packed sequence has its batch sizes where the weights otherwise are, and the weights after.
         if func in (torch.lstm, torch.gru) and isinstance(args[3], bool):
             return self._recurrent(func, *args)
+        if func is Tensor.__getitem__ and args[0].is_floating_point() and _may_repeat(args[1]):
+            return _selected(*args)
         if not self._together or keeps_slots_apart(func):
             return func(*args, **kwargs)
         if func is functional.embedding:
@@ -213,6 +215,19 @@ class PerAssetLayers(TorchFunctionMode):
 
         outputs, *ends = run(rows) if self._together else (part[0] for part in torch.vmap(run)(rows[None]))
         return outputs.transpose(0, 1) if batch_first else outputs, *ends
+
+
+def _may_repeat(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(
+        isinstance(part, list | np.ndarray) or (isinstance(part, Tensor) and part.dim()) for part in parts
+    )
+
+
+def _selected(values: Tensor, index: Any) -> Tensor:
+    """`values[index]`, whose own backward pass adds repeated entries in the order in which threads arrive."""
+    positions = torch.arange(values.numel(), device=values.device).view(values.shape)[index]
+    return values.flatten().index_select(0, positions.flatten()).view(positions.shape)
 
 
 def _embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
