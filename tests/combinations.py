@@ -14,7 +14,7 @@ import securefed
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import MODULES
-from securefed.rul.plan import foreign_settings
+from securefed.rul.training import foreign_settings
 
 FEDERATIONS = ("own", "mosfet-sim", "mosfet-nasa", "turbofan")
 WAYS = [*product(("fedavg", "fedper"), ("mask", "ckks", "plain")), ("local", None), ("central", None)]

@@ -89,7 +89,7 @@ def test_bad_input_gets_one_line_and_exit_code_2(arguments, cause, tmp_path, mon
 def test_help_loads_no_heavy_library():
     code = (
         "import sys; from securefed.cli.main import execute; execute(['run', '--help']);"
-        "sys.exit(sorted({'torch', 'flwr', 'pandas', 'matplotlib'} & set(sys.modules)) or 0)"
+        "sys.exit(sorted({'torch', 'flwr', 'numpy', 'matplotlib'} & set(sys.modules)) or 0)"
     )
     finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr

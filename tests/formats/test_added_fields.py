@@ -18,7 +18,8 @@ from securefed.protocol.manifest import Manifest
 TABLES = {
     "protocol/aggregation.py": ["Aggregation"],
     "learning/settings.py": ["TrainingSettings", "Privacy"],
-    "rul/plan.py": ["Data", "Member", "Host", "Training", "Plan"],
+    "rul/plan.py": ["Data", "Member", "Host", "Plan"],
+    "rul/training.py": ["Training"],
     "embedding/agreement.py": ["ModuleConfiguration"],
 }
 MEMBERS = {name: securefed.Identity.generate().public for name in "abc"}

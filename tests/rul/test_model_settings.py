@@ -10,7 +10,7 @@ import securefed
 from securefed.cli.options import TYPES
 from securefed.learning.settings import Privacy
 from securefed.protocol.aggregation import Aggregation
-from securefed.rul.plan import Training
+from securefed.rul.training import Training
 
 
 @pytest.mark.parametrize(

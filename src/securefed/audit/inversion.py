@@ -20,7 +20,8 @@ from securefed.protocol.learner import Query, Segment, Vector
 from securefed.rul.features.own_past import residuals
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
-from securefed.rul.plan import Plan, is_own
+from securefed.rul.plan import Plan
+from securefed.rul.training import is_own
 
 if TYPE_CHECKING:
     from securefed.rul.models.network import Network

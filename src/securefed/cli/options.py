@@ -12,7 +12,7 @@ from securefed.errors import InputError
 from securefed.learning.settings import Privacy
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.signed import Signable
-from securefed.rul.plan import Training
+from securefed.rul.training import Training
 
 FederationArgument = Annotated[str, typer.Argument(help="turbofan, mosfet-sim, mosfet-nasa or a plan file.")]
 DataOption = Annotated[Path | None, typer.Option(help="Folder or zip with the public data set.")]

@@ -7,8 +7,9 @@ from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError
 from securefed.rul.models import missing_pin
 from securefed.rul.models.factory import ModelOption
-from securefed.rul.plan import Plan, is_own
+from securefed.rul.plan import Plan
 from securefed.rul.resolve import resolve
+from securefed.rul.training import is_own
 
 
 def read_plan(path: Path, model: ModelOption | None = None) -> Plan:

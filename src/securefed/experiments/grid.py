@@ -10,7 +10,7 @@ from typing import Any
 from securefed.errors import InputError
 from securefed.learning.settings import Privacy
 from securefed.rul.models.factory import Factory, factory_of
-from securefed.rul.plan import foreign_settings, is_own
+from securefed.rul.training import foreign_settings, is_own
 
 MAX_RUNS = 10_000
 FLEET_OPTIONS = (

@@ -26,11 +26,12 @@ from securefed.rul.fleet import Asset, Federation
 from securefed.rul.metrics import Metric, OwnMetrics
 from securefed.rul.models import Model, model_of, pinned
 from securefed.rul.models.factory import Factory, ModelOption, factory_of
-from securefed.rul.plan import Plan, is_own
+from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 from securefed.rul.resolve import resolve, warnings_of
 from securefed.rul.splits import censor_at, hold_out, pooled, split_clients
 from securefed.rul.task import FleetTask
+from securefed.rul.training import is_own
 from securefed.transport.inprocess import run_alone, simulate
 
 Source = str | Path | Plan | Federation

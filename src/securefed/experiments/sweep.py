@@ -42,8 +42,8 @@ from securefed.rul.metrics import Metric, OwnMetrics, summarise
 from securefed.rul.models import MODULES
 from securefed.rul.models.architecture import Architecture
 from securefed.rul.models.factory import Factory
-from securefed.rul.plan import is_own
 from securefed.rul.resolve import warnings_of
+from securefed.rul.training import is_own
 
 HOLDOUT = 0.2
 MARKER = "sweep.json"

@@ -18,8 +18,9 @@ from securefed.rul.data.assets import read_assets
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import Model
-from securefed.rul.plan import Plan, is_own
+from securefed.rul.plan import Plan
 from securefed.rul.targets import to_rul
+from securefed.rul.training import is_own
 
 if TYPE_CHECKING:
     from torch import nn

@@ -4,7 +4,8 @@ from securefed.errors import InputError
 from securefed.rul.adequacy import too_small
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.models import MAX_WEIGHTS, defaults_of, model_of
-from securefed.rul.plan import Plan, is_own
+from securefed.rul.plan import Plan
+from securefed.rul.training import is_own
 
 MAX_HORIZON = 1e30  # as for any time in a table
 MAX_CAP_RATIO = 1e6

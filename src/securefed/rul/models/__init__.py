@@ -9,8 +9,9 @@ from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.features.pipelines import Features
 from securefed.rul.fleet import Asset
 from securefed.rul.models.factory import ModelOption, factory_of
-from securefed.rul.plan import Plan, is_own
+from securefed.rul.plan import Plan
 from securefed.rul.targets import Column
+from securefed.rul.training import is_own
 
 if TYPE_CHECKING:
     from securefed.rul.task import FleetTask

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from securefed.errors import InputError
-from securefed.rul.plan import is_own
+from securefed.rul.training import is_own
 
 # The name of a built-in model, `package.module:factory`, or the factory itself
 ModelOption = str | Callable[[int], Any]
