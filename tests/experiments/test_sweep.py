@@ -142,3 +142,10 @@ def test_a_damaged_run_of_a_sweep_is_named(tmp_path):
     path.write_bytes(b"z" + path.read_bytes()[1:])
     with pytest.raises(securefed.InputError, match=f"{path.name} is damaged"):
         securefed.sweep(make_federation(), **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*too few for epsilon")
+def test_a_client_that_a_private_holdout_leaves_out_is_reported_as_not_scored(tmp_path):
+    federation = make_federation(sizes=(2, 2, 2, 2, 12), tests=0)
+    securefed.sweep(federation, epsilon=[3], seeds=1, jobs=1, rounds=2, out=tmp_path / "sweep")
+    assert "not scored" in (tmp_path / "sweep/report.html").read_text()

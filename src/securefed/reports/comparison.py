@@ -133,7 +133,7 @@ class Comparison:
             [
                 "all clients" if client is None else client,
                 number(own.mean()),
-                *(_smallest_epsilon(own, {eps: at[client] for eps, at in line.items()}) for line in joined),
+                *(_smallest_epsilon(own, line, client) for line in joined),
             ]
             for client, own in self._scores(best).items()
         )
@@ -151,13 +151,17 @@ def _half_interval(scores: pd.Series) -> float:
     return stdtrit(len(scores) - 1, 0.975) * scores.sem()
 
 
-def _smallest_epsilon(alone: pd.Series, joined: dict[float, pd.Series]) -> str:
+def _smallest_epsilon(
+    alone: pd.Series, line: dict[Any, dict[str | None, pd.Series]], client: str | None
+) -> str:
+    # Under privacy, a holdout may set none of a small client's assets aside.
+    joined = {epsilon: scores[client] for epsilon, scores in line.items() if client in scores}
     for epsilon, scores in joined.items():
         if (gain := alone.mean() - scores.mean()) > 0:
             is_clear = gain > math.hypot(_half_interval(alone), _half_interval(scores))
             name = "only without privacy" if epsilon == math.inf else f"{epsilon:g}"
             return name if is_clear else f"{name}, perhaps by chance"
-    return "none"
+    return "none" if joined else "not scored"
 
 
 def _text(value: object) -> str:
