@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from summing import Summer, statement, summers, true_sum
 
+from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError, RunError
 from securefed.protocol import messages
 from securefed.protocol.aggregation import Aggregation
@@ -150,3 +151,10 @@ def test_alone_a_learner_gets_its_own_vector_back():
     assert run_alone(learner, on_round=lambda round, query: seen.append(round)).rounds == 3
     assert np.array_equal(learner.totals, list(learner.sent.values()))
     assert seen == [0, 1, 2]
+
+
+def test_simulated_parties_check_each_signature_once_between_them(monkeypatch):
+    verify, checked = PublicIdentity.verify, []
+    monkeypatch.setattr(PublicIdentity, "verify", lambda *given: checked.append(given[1]) or verify(*given))
+    simulate(Aggregation(), summers(5))
+    assert len(checked) == len(set(checked))

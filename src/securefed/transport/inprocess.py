@@ -90,14 +90,10 @@ class Simulation:
         share_checks: bool = True,
     ) -> None:
         self.identities = identities or {name: Identity.generate() for name in learners}
-        public = _SharedIdentity if share_checks else PublicIdentity
-
-        def new_manifest() -> Manifest:
-            return Manifest(
-                rules, {name: public(own.public.key) for name, own in self.identities.items()}, plan
-            )
-
-        self.manifest = new_manifest()
+        roster = {name: own.public for name, own in self.identities.items()}
+        self.manifest = Manifest(rules, roster, plan)
+        if share_checks:
+            self.manifest.identities = tuple(_SharedIdentity(own.key) for own in self.manifest.identities)
         self._on_round, self._tap = on_round, tap
         self._absorbed: dict[int, Query] = {}
         self._reported = self._exchanges = self._uploaded = self._downloaded = 0
@@ -105,7 +101,7 @@ class Simulation:
             self.clients = {
                 name: parties.enter_context(
                     open_client(
-                        self.manifest if share_checks else new_manifest(),
+                        self.manifest if share_checks else Manifest(rules, roster, plan),
                         self.identities[name],
                         learner,
                         folder=folder and client_folder(folder, name),
