@@ -10,8 +10,9 @@ import safetensors.numpy
 from securefed.errors import InputError
 from securefed.learning.trainer import Tensors
 from securefed.rul.models.architecture import Architecture
-from securefed.rul.plan import OWN, Plan
+from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
+from securefed.rul.training import OWN
 
 SHARED_MODEL = "shared.safetensors"
 MAX_MODEL_BYTES = 2**30
