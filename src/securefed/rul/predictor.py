@@ -98,7 +98,11 @@ class Predictor:
         return module.get_submodule("network") if is_own(self.plan.training.model) else module
 
     def table(self, assets: list[Asset]) -> pd.DataFrame:
-        """A prediction for every row of these assets, beside the model's raw output and the truth."""
+        """A prediction for every row of these assets, beside the model's raw output and the truth.
+
+        `survived` is how long the asset is known to have lasted from that row on. `location` and `scale` give
+        its `Forecast`, and are NaN for a model without intervals.
+        """
         output = np.concatenate(self.model.outputs(self.plan, self.learnt, assets))
         age = np.concatenate([asset.age for asset in assets])
         names = np.array([asset.name for asset in assets], dtype=object)
@@ -113,6 +117,9 @@ class Predictor:
                 "output": np.clip(output, 0, 1),
                 "rul": to_rul(self.plan, output, age),
                 "truth": np.concatenate(truth),
+                "survived": np.concatenate([asset.rul for asset in assets]),
+                "location": np.nan,
+                "scale": np.nan,
             }
         )
 
