@@ -15,7 +15,6 @@ from securefed.experiments.result import Result
 from securefed.protocol.client import LostFolder
 from securefed.protocol.refusals import PlanMismatch, Refusal
 from securefed.rul.models.factory import ModelOption
-from securefed.rul.resolve import warnings_of
 from securefed.transport.flower.supernode import Connection, Disconnected, Released
 
 RECONNECT_SECONDS = 1.0
@@ -49,7 +48,7 @@ def join(
     key, folder = coordinator_of(plan), out or run_folder(plan, home)
     with open_site(plan, settings, home, folder, start=start, model=model, say=say) as participant:
         say(f"Joining the plan {plan.manifest().fingerprint} as {settings.name!r}. Run folder: {folder}")
-        for warning in warnings_of(plan):
+        for warning in participant.warnings:
             say(f"warning: {warning}")
         if participant.journal.status.released:
             say("This run has finished before. Another run of the same plan needs another folder.")

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from securefed.crypto.identity import Identity
@@ -22,6 +23,7 @@ from securefed.files import client_folder, write_atomically
 from securefed.learning.client import TaskClient
 from securefed.learning.policy import IN_SITE_FILE, check_policy
 from securefed.protocol.account import admit
+from securefed.rul.adequacy import fleet_warnings
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import model_of
 from securefed.rul.models.factory import ModelOption
@@ -44,6 +46,11 @@ class Participant:
     @property
     def plan(self) -> Plan:
         return self.task.configuration
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        """What the site's owner should hear before it trains. Nothing that is sent depends on them."""
+        return (*warnings_of(self.plan), *fleet_warnings(self.plan, {self.client.name: self.fleet}))
 
     def handle(self, request: bytes) -> bytes:
         """Like `Client.handle`: a failure is answered with a stop, and kept in `client.error`."""
@@ -96,7 +103,8 @@ class Participant:
             predictions=predictions,
             curves={name: self.task.learner.curves()},
             cost={"rounds": self.client.round, "uploaded": status.uploaded, "downloaded": status.downloaded},
-            notes=(*warnings_of(plan), *self.fleet.notes, *self._notes()),
+            notes=(*self.warnings, *self.fleet.notes, *self._notes()),
+            warnings=self.warnings,
             folder=folder,
         )
         if status.state != "finished":

@@ -32,6 +32,7 @@ class Result:
     notes: tuple[str, ...] = ()
     folder: Path | None = None
     held_out: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)  # predictions, as for the tests
+    warnings: tuple[str, ...] = ()  # those of the notes that call for action
 
     @property
     def protection(self) -> str:
@@ -67,6 +68,7 @@ class Result:
             "importance": None if importance is None else importance.to_dict("records"),
             "cost": self.cost,
             "notes": list(self.notes),
+            "warnings": list(self.warnings),
         }
 
 

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from securefed.learning.client import TaskClient
 from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Query
 from securefed.protocol.manifest import Manifest
+from securefed.rul.adequacy import check_failures, fleet_warnings
 from securefed.rul.data.federations import load_federation
 from securefed.rul.fleet import Asset, Federation
 from securefed.rul.metrics import Metric, OwnMetrics
@@ -73,7 +74,8 @@ def run(
     loaded = federation_of(federation, data=data, subset=subset, devices=devices, frames=frames)
     experiment = prepare(loaded, **options)
     experiment.plan.check_model_settings([name for name, value in options.items() if value is not None])
-    for warning in warnings_of(experiment.plan):
+    check_failures(experiment.federation)
+    for warning in experiment.warnings:
         warnings.warn(warning, stacklevel=2)
     train = partial(carry_out, progress=progress, on_round=on_round, metrics=own_metrics, failures=failures)
     origin = Origin(
@@ -117,6 +119,11 @@ class Experiment:
     @property
     def plan(self) -> Plan:
         return self.federation.plan
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What a user should hear before it trains."""
+        return [*warnings_of(self.plan), *fleet_warnings(self.plan, self.federation.fleets)]
 
     def tasks(self) -> dict[str, FleetTask]:
         """A new task for each client. Under `central` they all share one."""
@@ -222,6 +229,7 @@ def carry_out(
     }
     predictions, scores = score(plan, predictors, {name: own.test for name, own in fleets.items()}, metrics)
     held_out, validation = score(plan, predictors, experiment.held_out, metrics)
+    warned = (*experiment.warnings, *failures, *metrics.failures.values())
     return Result(
         plan=plan,
         metrics=scores,
@@ -232,12 +240,8 @@ def carry_out(
         predictions=predictions,
         curves={name: learner.curves() for name, learner in learners.items()},
         cost=cost,
-        notes=(
-            *warnings_of(plan),
-            *(f"{name}: {note}" for name, own in fleets.items() for note in own.notes),
-            *failures,
-            *metrics.failures.values(),
-        ),
+        notes=(*warned, *(f"{name}: {note}" for name, own in fleets.items() for note in own.notes)),
+        warnings=warned,
         folder=folder,
     )
 

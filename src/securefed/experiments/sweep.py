@@ -37,12 +37,12 @@ from securefed.experiments.turns import one_at_a_time
 from securefed.files import write_atomically
 from securefed.reports.comparison import Comparison
 from securefed.reports.tables import to_csv
+from securefed.rul.adequacy import check_failures
 from securefed.rul.fleet import Federation
 from securefed.rul.metrics import Metric, OwnMetrics, summarise
 from securefed.rul.models import MODULES
 from securefed.rul.models.architecture import Architecture
 from securefed.rul.models.factory import Factory
-from securefed.rul.resolve import warnings_of
 from securefed.rul.training import is_own
 
 HOLDOUT = 0.2
@@ -115,9 +115,7 @@ def sweep(
     work = [
         planner.job(name, setting, first_seed + seed) for name, setting in wanted for seed in range(seeds)
     ]
-    for warning in dict.fromkeys(
-        w for job in work if not job.baseline for w in warnings_of(job.experiment.plan)
-    ):
+    for warning in dict.fromkeys(w for job in work if not job.baseline for w in job.experiment.warnings):
         warnings.warn(warning, stacklevel=3)
 
     folder = None if out is None else Path(out)
@@ -195,6 +193,7 @@ class _Planner:
         experiment = prepare(federation, seed=seed, holdout=holdout, **options)
         plan = experiment.plan
         plan.check_model_settings(options)
+        check_failures(experiment.federation)
         if factory and (kind := repr(setting | {"epsilon": plan.privacy is None})) not in self._tried:
             self._tried.add(kind)
             next(iter(experiment.tasks().values())).learner  # noqa: B018 (it tries the module on the data)

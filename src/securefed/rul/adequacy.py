@@ -1,10 +1,23 @@
-"""Whether a fleet is large enough for its privacy budget, judged from the plan's public values alone."""
+"""Whether a fleet suits its plan: its size the privacy budget, and its lives the horizon.
+
+The size is judged from the plan's public values alone. What is judged from assets is only ever shown to their
+owner, and decides nothing that is sent.
+"""
 
 import math
+from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from securefed.errors import InputError
+from securefed.rul.fleet import Asset, Federation, Fleet
 from securefed.rul.plan import Plan
 
 MOST_NOISE = 0.02  # beyond this `relative_noise`, the default model loses accuracy fast
+# By target, in longest lives. The share of life is learnt where lives differ widely, also between sites.
+LONGEST_HORIZON = {"rul": 3, "fraction": 20}
+LEAST_ROWS_WITHIN = 0.05  # the share of the failed assets' rows that must lie within the horizon
+MOST_NAMED = 5  # clients in one warning
 
 
 def relative_noise(plan: Plan) -> float:
@@ -44,3 +57,70 @@ def too_small(plan: Plan) -> str | None:
         f"{_units(plan):,} {unit}s are too few for epsilon {plan.privacy.epsilon:g}: noise will cost much of "
         f"the accuracy, and this budget needs about {math.ceil(needed / step) * step:,} or more"
     )
+
+
+def check_failures(federation: Federation) -> None:
+    """Refuse a simulated `federation` in which no training asset failed."""
+    plan = federation.plan
+    if any(_failures(fleet.train) for fleet in federation.fleets.values()):
+        return
+    if plan.censor:
+        remedy = f"give censor a later age than {plan.censor:g}"
+    elif plan.data.failed:
+        remedy = f"check that the column {plan.data.failed!r} marks the failures, or add assets that failed"
+    else:
+        remedy = "add assets that failed"
+    raise InputError(f"no training asset of any client has failed, so there is no life to learn: {remedy}")
+
+
+def fleet_warnings(plan: Plan, fleets: Mapping[str, Fleet]) -> list[str]:
+    """What the owner of these `fleets`, by client, should hear before the `plan` trains on them."""
+    assets = [asset for fleet in fleets.values() for asset in fleet.train]
+    without = [name for name, fleet in fleets.items() if not _failures(fleet.train)]
+    return list(filter(None, (_far_horizon(plan, assets), _without_failures(plan, without))))
+
+
+def _failures(assets: Sequence[Asset]) -> list[Asset]:
+    return [asset for asset in assets if asset.failed and len(asset) > 1]
+
+
+def _far_horizon(plan: Plan, assets: Sequence[Asset]) -> str | None:
+    if not (failed := _failures(assets)):
+        return None
+    horizon, longest = plan.data.horizon, max(asset.life for asset in assets)
+    spacing = np.median([asset.age[-1] / (len(asset) - 1) for asset in failed])
+    # The row of the failure itself lies within any horizon.
+    within = sum(int((asset.rul[:-1] <= horizon).sum()) for asset in failed)
+    share = within / sum(len(asset) - 1 for asset in failed)
+    if horizon > LONGEST_HORIZON[plan.training.target] * longest:
+        cause = f"is {_rough(horizon / longest)} times the longest life, so the model cannot tell lives apart"
+    elif horizon < spacing:
+        cause = f"is shorter than the {_rough(spacing)} between two rows, so no failure is seen coming"
+    elif share < LEAST_ROWS_WITHIN:
+        cause = f"is so short that only {share:.1%} of the failed assets' rows lie within it"
+    else:
+        return None
+    unit = plan.data.time_unit or f"the unit of the column {plan.data.time!r}"
+    typical = np.median([asset.life for asset in failed])
+    return (
+        f"the horizon of {horizon:g} {cause}: give data.horizon in {unit}, "
+        f"as about two thirds of a typical life, which is {_rough(typical)} here"
+    )
+
+
+def _without_failures(plan: Plan, clients: Sequence[str]) -> str | None:
+    if not clients:
+        return None
+    more = f" and {len(clients) - MOST_NAMED:,} more" if len(clients) > MOST_NAMED else ""
+    outcome = "so such a client relies on the others' failures, and cannot check the model against its own"
+    if plan.training.strategy == "local":
+        outcome = "so such a client's own model cannot learn when one comes"
+    column = f". If some did fail, check the column {plan.data.failed!r}" if plan.data.failed else ""
+    return (
+        f"no training asset has failed at {', '.join(map(repr, clients[:MOST_NAMED]))}{more}: "
+        f"running assets teach only how long they last without a failure, {outcome}{column}"
+    )
+
+
+def _rough(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}"

@@ -26,6 +26,11 @@ class Asset:
         return len(self.age)
 
     @property
+    def life(self) -> float:
+        """The age at failure, or for a running asset the age that it is known to reach."""
+        return float(np.fmax.reduce(self.age + self.rul, initial=self.age[-1]))
+
+    @property
     def read(self) -> NDArray[np.bool_]:
         """The cells of `sensors` that hold a reading of their own."""
         return ~(np.isnan(self.sensors) if self.gaps is None else self.gaps)

@@ -59,16 +59,11 @@ class Baseline:
         return Findings(self.fit(task.configuration, list(task.assets), features))
 
 
-def _life(asset: Asset) -> float:
-    """The age at failure, or for a running asset the age that it is known to reach."""
-    return float(np.fmax.reduce(asset.age + asset.rul, initial=asset.age[-1]))
-
-
 def _fit_km(plan: Plan, assets: list[Asset], features: list[Features]) -> Tensors:
     """The restricted mean survival time: the area under the survival curve, up to the longest life seen."""
     from lifelines import KaplanMeierFitter
 
-    fitter = KaplanMeierFitter().fit([_life(asset) for asset in assets], [asset.failed for asset in assets])
+    fitter = KaplanMeierFitter().fit([asset.life for asset in assets], [asset.failed for asset in assets])
     survival = fitter.survival_function_.iloc[:, 0]
     # The curve is a staircase, so this is exact where lifelines would integrate numerically.
     return {"mean_life": np.array([survival.to_numpy()[:-1] @ np.diff(survival.index)])}
@@ -113,7 +108,7 @@ def _fit_cox(plan: Plan, assets: list[Asset], features: list[Features]) -> Tenso
 def _spells(plan: Plan, asset: Asset, features: Features) -> pd.DataFrame:
     """Each row describes the time since the row before it. The last one lasts until the end of the life."""
     rows = asset.spread(plan.training.rows)
-    stop = np.append(asset.age[rows[:-1]], _life(asset)) / plan.data.horizon + 1
+    stop = np.append(asset.age[rows[:-1]], asset.life) / plan.data.horizon + 1
     spells = pd.DataFrame(features[rows].astype(np.float64)).add_prefix("x")
     spells = spells.assign(start=np.append(0, stop[:-1]), stop=stop, event=asset.failed & (rows == rows[-1]))
     return spells[spells["start"] < spells["stop"]]
