@@ -98,6 +98,8 @@ def _batches(objective: Objective, settings: TrainingSettings, privacy: Privacy 
     everyone = np.arange(len(objective.examples))
     validating, training = np.split(everyone, [int(settings.validation * len(everyone))])
     parts = np.array_split(training, -(-len(training) // settings.batch_size))
+    if not settings.local_epochs:  # Every draw is a full batch.
+        parts = list(np.resize(training, (len(parts), min(len(training), settings.batch_size))))
     parts += [
         np.append(validating[start:], training)[: len(parts[0])] for start in validating[:: len(parts[0])]
     ]

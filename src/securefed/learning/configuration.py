@@ -99,6 +99,8 @@ class Configuration(Table):
                 "a run keeps either its best round or an average: set validation or average to 0"
             )
         if privacy is None:
+            if not training.local_epochs:
+                self._check_shared_steps("local_epochs = 0", "local_epochs above 0")
             return
         if training.validation:
             raise InputError(
@@ -107,6 +109,8 @@ class Configuration(Table):
         if privacy.unit == "client":
             if privacy.sampling_rate < 1 or privacy.local_steps > 1:
                 raise InputError('sampling_rate and local_steps apply to unit = "asset" only')
+            if not training.local_epochs:
+                raise InputError('unit = "client" clips the move of local steps: set local_epochs above 0')
         elif privacy.assets is None:
             raise InputError(
                 "privacy.assets is missing: give a rough, public total of all clients' assets, "
@@ -116,15 +120,20 @@ class Configuration(Table):
             raise InputError(
                 'local_steps above 1 needs trust = "local": shares of the noise only add up in a sum'
             )
-        elif privacy.local_steps == 1 and (training.proximal or training.server_rate):
+        elif privacy.local_steps == 1:
+            self._check_shared_steps("epsilon", 'local_steps above 1, or unit = "client"')
+
+    def _check_shared_steps(self, cause: str, remedy: str) -> None:
+        """Refuse the strategies that need local steps."""
+        if self.training.proximal or self.training.server_rate:
             reason = (
                 "fedprox (proximal) has no local steps to pull back"
-                if training.proximal
+                if self.training.proximal
                 else "fedadam (server_rate) has no local updates to combine"
             )
             raise InputError(
-                f"{reason}: with epsilon, a round is one step of the optimiser on all clients' summed "
-                'gradient. Use fedavg, or set local_steps above 1, or unit = "client"'
+                f"{reason}: with {cause}, a round is one step of the optimiser on all clients' summed "
+                f"gradient. Use fedavg, or set {remedy}"
             )
 
     def _place(self, option: str) -> tuple[str, str]:

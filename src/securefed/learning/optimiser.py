@@ -87,6 +87,33 @@ def optimiser_of(settings: TrainingSettings, weights: Tensor) -> Optimiser:
     return _OPTIMISERS[settings.optimiser](weights, settings.weight_decay, settings.momentum)
 
 
+class SplitOptimiser:
+    """Steps on the `shared` and the `personal` entries of `weights` apart, in place, by the `settings`."""
+
+    def __init__(
+        self, settings: TrainingSettings, weights: Tensor, shared: Tensor | slice, personal: Tensor
+    ) -> None:
+        self._weights, self._entries = weights, {"shared": shared, "own": personal}
+        self._optimisers = {part: optimiser_of(settings, weights[at]) for part, at in self._entries.items()}
+
+    def step_shared(self, gradient: Tensor, rate: float) -> None:
+        """Follow the `gradient` of the shared entries, with the learning rate `rate`."""
+        self._step("shared", gradient, rate)
+
+    def step_personal(self, gradient: Tensor, rate: float) -> None:
+        """Follow the `gradient` of the personal entries, with the learning rate `rate`."""
+        self._step("own", gradient, rate)
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that changes, but for the weights."""
+        return self._optimisers["shared"].state("shared") | self._optimisers["own"].state("own")
+
+    def _step(self, part: str, gradient: Tensor, rate: float) -> None:
+        weights = self._weights[self._entries[part]].clone()
+        self._optimisers[part].step(weights, gradient, rate)
+        self._weights[self._entries[part]] = weights
+
+
 class ServerAdam:
     """The server's step of FedAdam (Reddi et al., 2021, Algorithm 2), for `size` weights.
 

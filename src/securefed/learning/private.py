@@ -10,7 +10,7 @@ from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
-from securefed.learning.optimiser import Optimiser, optimiser_of
+from securefed.learning.optimiser import SplitOptimiser, optimiser_of
 from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
 
@@ -90,8 +90,7 @@ class SharedSteps(AssetPrivate):
         self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
     ) -> None:
         super().__init__(objective, settings, budget, noise)
-        self._shared_optimiser = optimiser_of(settings, self.weights[self.shared])
-        self._personal_optimiser = optimiser_of(settings, self.weights[self.personal])
+        self._optimiser = SplitOptimiser(settings, self.weights, self.shared, self.personal)
         self._query = budget.query("gradient", self.shared_size, self._charge, budget.privacy.clip)
 
     def contribute(self) -> Vector:
@@ -100,25 +99,18 @@ class SharedSteps(AssetPrivate):
         if len(self.personal):
             # Later gradients are taken at this head, so it needs the full noise although it is never sent.
             noisy_sum = self._noised(total[self.personal]) + penalty[self.personal].numpy()
-            self._step(self._personal_optimiser, self.personal, self._mean(noisy_sum, self._at_client))
+            self._optimiser.step_personal(self._mean(noisy_sum, self._at_client), self.rate)
         # The penalty travels in the sum, so replicas agree even if clients' penalties differ. It gets the
         # part of the sum's range that the assets cannot fill.
         room = 0.99 * self._assets * self._privacy.clip
         return total[self.shared].add_(penalty[self.shared].clamp_(-room, room)).numpy()
 
     def absorb(self, total: Vector) -> None:
-        self._step(self._shared_optimiser, self.shared, self._mean(total, self._in_sum))
+        self._optimiser.step_shared(self._mean(total, self._in_sum), self.rate)
         self.finish_round()
 
-    def _step(self, optimiser: Optimiser, entries: Tensor | slice, gradient: Tensor) -> None:
-        weights = self.weights[entries].clone()
-        optimiser.step(weights, gradient, self.rate)
-        self.weights[entries] = weights
-
     def state(self) -> dict[str, Tensor]:
-        return (
-            super().state() | self._shared_optimiser.state("shared") | self._personal_optimiser.state("own")
-        )
+        return super().state() | self._optimiser.state()
 
 
 class LocalSteps(AssetPrivate):

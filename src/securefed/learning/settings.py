@@ -49,8 +49,10 @@ class TrainingSettings(Table):
 
     seed: int = option(0, "Seeds initial weights, splits and batches, never keys or noise.", ge=0, lt=2**63)
     rounds: int = option(100, "Rounds of training, or the number of trees.", ge=1, le=100_000)
-    local_epochs: int = option(1, "Passes over a client's assets in a round, without epsilon.", ge=1, le=1000)
-    batch_size: int = option(16, "Assets in a local step.", ge=1)
+    local_epochs: int = option(
+        1, "Passes over a client's assets in a round, without epsilon; 0 is one shared step.", ge=0, le=1000
+    )
+    batch_size: int = option(16, "The most assets of one client in a step, without epsilon.", ge=1)
     learning_rate: float = option(0.01, "The step size, or the shrinkage of trees.", gt=0, le=1)
     weight_decay: float = option(0.0, "The optimiser's weight decay, as in torch.optim.", ge=0, le=1)
     momentum: float = option(0.9, "The decay rate of the gradient's running mean.", ge=0, lt=1)

@@ -6,6 +6,7 @@ from securefed.learning.budget import Budget
 from securefed.learning.network import NetworkLearner, Objective
 from securefed.learning.private import LocalSteps, SharedSteps
 from securefed.learning.settings import TrainingSettings
+from securefed.learning.steps import WeightedSteps
 
 
 def network_learner(
@@ -13,7 +14,7 @@ def network_learner(
 ) -> NetworkLearner:
     """FedPer when the objective has personal layers, FedAvg otherwise. `noise` is as for a task."""
     if budget is None:
-        return WeightedAveraging(objective, settings)
+        return (WeightedAveraging if settings.local_epochs else WeightedSteps)(objective, settings)
     if budget.privacy.unit == "client":
         return ClientPrivateAveraging(objective, settings, budget)
     steps = SharedSteps if budget.privacy.local_steps == 1 else LocalSteps
