@@ -153,10 +153,20 @@ def test_test_assets_are_scored_where_the_truth_is_known():
     (a,), notes = read(frame.assign(rul=[nan, 40, nan, nan]), "test")
     np.testing.assert_array_equal(a.rul, [nan, 40])
     assert "left out 1 test assets" in notes[0]
-    (b,), _ = read(frame.assign(f=[0, 0, 0, 1]), "test", failed="f", ends_in_failure=None)
-    assert (b.name, b.rul.tolist()) == ("b", [1, 0])
+    (a, b), _ = read(frame.assign(f=[0, 0, 0, 1]), "test", failed="f", ends_in_failure=None)
+    assert [(own.failed, own.rul.tolist()) for own in (a, b)] == [(False, [1, 0]), (True, [1, 0])]
     with pytest.raises(InputError, match="a test file needs a column 'rul'"):
         read(frame, "test")
+
+
+def test_a_test_asset_without_a_label_is_running_only_if_a_column_says_so():
+    frame = one([1, 2, 1, 2, 1, 2], unit=list("aabbcc"), rul=[nan, 40, nan, nan, nan, nan])
+    plan = {"failed": "f", "ends_in_failure": None}
+    assert [own.name for own in read(frame, "test", **plan)[0]] == ["a"]
+    assets, _ = read(frame.assign(f=[0, 0, 0, 0, 0, 1]), "test", **plan)
+    assert [own.failed for own in assets] == [True, False, True]
+    np.testing.assert_array_equal([own.rul for own in assets], [[41, 40], [1, 0], [1, 0]])
+    np.testing.assert_array_equal([own.truth for own in assets], [[nan, 40], [nan, nan], [1, 0]])
 
 
 def test_prediction_needs_no_labels_and_takes_one_assets_file(tmp_path):

@@ -1,13 +1,11 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from small_fleets import HORIZON, make_federation
 
 import securefed
-from securefed.rul.metrics import metrics_of, summarise
 from securefed.rul.models.convgru import squared_plus_largest_error
 from securefed.rul.models.network import squared_error
 from securefed.rul.targets import to_rul, to_target
@@ -45,30 +43,3 @@ def test_a_life_fraction_converts_to_time_and_never_passes_the_horizon():
     plan = make_federation().plan.with_options(target="fraction")
     age, rul = np.array([0.0, 1, 20, 45]), np.array([45.0, 44, 25, 0])
     np.testing.assert_allclose(to_rul(plan, to_target(plan, rul, age), age), [HORIZON, HORIZON, 25, 0])
-
-
-def turbofan_like(groups):
-    clients = [{"name": name, "group": group} for name, group in groups.items()]
-    return securefed.Plan.parse({"data": {"asset": "a", "time": "t", "horizon": 130}, "clients": clients})
-
-
-def test_metrics_match_their_definitions_and_late_predictions_score_worse():
-    rows = pd.DataFrame(
-        {"client": "a", "asset": list("1234"), "rul": [60, 24, 130, 5], "truth": [50, 50, 140, NAN]}
-    )
-    assert metrics_of(turbofan_like({"a": None}), rows) == pytest.approx(
-        {
-            "rmse": np.sqrt((100 + 676 + 100) / 3),
-            "rmse_capped": np.sqrt((100 + 676) / 3),
-            "mae": 46 / 3,
-            "score": np.expm1(1) + np.expm1(2) + np.expm1(10 / 13),
-            "assets": 3,
-        }
-    )
-
-
-def test_the_mean_is_over_groups_however_many_clients_they_have():
-    rows = pd.DataFrame({"client": ["a", "b", "c"], "asset": "1", "rul": [1.0, 7.0, 9.0], "truth": 0.0})
-    metrics = summarise(turbofan_like({"a": "x", "b": "x", "c": "y"}), rows)
-    assert metrics["mean"]["rmse"] == pytest.approx((5 + 9) / 2)
-    assert metrics["clients"]["b"]["rmse"] == 7

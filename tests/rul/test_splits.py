@@ -20,7 +20,7 @@ def test_a_split_gives_each_asset_to_one_client_within_its_own_fleet():
         assert sorted(id(asset) for part in parts for asset in part.test) == sorted(map(id, fleet.test))
 
 
-def test_held_out_assets_are_cut_short_and_their_lot_is_their_own():
+def test_held_out_assets_have_errors_on_a_few_rows_and_their_lot_is_their_own():
     federation = make_federation(sizes=(40,))
     fleet = federation.fleets["plant-0"]
     rest, held = hold_out(federation, 0.3)
@@ -29,9 +29,8 @@ def test_held_out_assets_are_cut_short_and_their_lot_is_their_own():
     assert names == {asset.name for asset in fleet.train} - {
         asset.name for asset in rest.fleets["plant-0"].train
     }
-    assert all(
-        1 <= np.isfinite(asset.rul).sum() <= 5 and np.isfinite(asset.rul[-1]) for asset in held["plant-0"]
-    )
+    assert all(1 <= np.isfinite(asset.truth).sum() <= 5 for asset in held["plant-0"])
+    assert all(np.array_equal(asset.rul, asset.age[-1] - asset.age) for asset in held["plant-0"])
     _, fewer = hold_out(replace(federation, fleets={"plant-0": replace(fleet, train=fleet.train[1:])}), 0.3)
     assert {asset.name for asset in fewer["plant-0"]} == names - {"a0"}
 

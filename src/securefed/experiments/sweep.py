@@ -39,7 +39,7 @@ from securefed.reports.comparison import Comparison
 from securefed.reports.tables import to_csv
 from securefed.rul.adequacy import check_failures
 from securefed.rul.fleet import Federation
-from securefed.rul.metrics import Metric, OwnMetrics, summarise
+from securefed.rul.metrics import Metric, OwnMetrics
 from securefed.rul.models import MODULES
 from securefed.rul.models.architecture import Architecture
 from securefed.rul.models.factory import Factory
@@ -262,7 +262,7 @@ def _summary(key: str, experiment: Experiment, keep_rows: bool) -> tuple[str, di
     if keep_rows and (result.metrics or result.validation):
         # Own metrics are taken from these, so a sweep that resumes may change them or add others.
         rows = result.predictions if result.metrics else result.held_out
-        summary[SCORED] = rows[rows["truth"].notna()].drop(columns="time").to_dict("list")
+        summary[SCORED] = rows.loc[rows["truth"].notna(), ["client", "truth", "rul"]].to_dict("list")
     return key, summary
 
 
@@ -308,7 +308,7 @@ def _row(job: Job, summary: dict[str, Any], metrics: OwnMetrics) -> dict[str, An
     if scores is None:
         raise InputError("no asset could be scored: give test files with a rul column, or a larger holdout")
     if metrics.functions:
-        scores = summarise(job.experiment.plan, pd.DataFrame(summary[SCORED]), metrics) or scores
+        scores = metrics.added_to(scores, job.experiment.plan, pd.DataFrame(summary[SCORED]))
     held_out = summary["validation"]["mean"] if summary["validation"] else {}
     privacy = summary["privacy"] or {}
     return {

@@ -9,16 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from securefed.rul.metrics import BUILT_IN
+
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # colour-blind safe
-METRIC_NAMES = {
-    "rmse": "RMSE",
-    "rmse_capped": "capped RMSE",
-    "mae": "MAE",
-    "score": "PHM08 score",
-    "fraction_rmse": "life-fraction RMSE",
-    "fraction_loss": "MSE + max error",
-    "assets": "assets",
-}
+METRIC_NAMES = {name: meaning.label for name, meaning in BUILT_IN.items()}
 _DRAWING = threading.Lock()  # all of matplotlib's figures share one formula parser
 
 

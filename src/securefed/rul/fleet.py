@@ -21,6 +21,7 @@ class Asset:
     rul: NDArray[np.float64]  # uncapped; NaN where a row is not scored
     failed: bool = True  # an asset that is still running has a lower bound in `rul`
     gaps: NDArray[np.bool_] | None = None  # the cells of `sensors` that had no reading, if any were filled
+    sampled: NDArray[np.bool_] | None = None  # the rows on which errors such as RMSE are taken, if not all
 
     def __len__(self) -> int:
         return len(self.age)
@@ -35,6 +36,13 @@ class Asset:
         """The cells of `sensors` that hold a reading of their own."""
         return ~(np.isnan(self.sensors) if self.gaps is None else self.gaps)
 
+    @property
+    def truth(self) -> NDArray[np.float64]:
+        """`rul` on the rows on which errors are taken, and NaN on the others. A running asset has none."""
+        if not self.failed:
+            return np.full(len(self), np.nan)
+        return self.rul if self.sampled is None else np.where(self.sampled, self.rul, np.nan)
+
     def by_regime(self) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         """The rows in the order of regime and then time, and which of them is its regime's first."""
         order = self.regime.argsort(kind="stable")
@@ -48,9 +56,9 @@ class Asset:
 
     def until(self, rows: int) -> "Asset":
         """This asset as it was known after its first `rows` rows."""
-        columns = ("stamps", "age", "sensors", "regime", "rul")
-        gaps = None if self.gaps is None else self.gaps[:rows]
-        return replace(self, gaps=gaps, **{column: getattr(self, column)[:rows] for column in columns})
+        names = ("stamps", "age", "sensors", "regime", "rul", "gaps", "sampled")
+        columns = {name: getattr(self, name) for name in names}
+        return replace(self, **{name: own[:rows] for name, own in columns.items() if own is not None})
 
 
 @dataclass(frozen=True, eq=False)

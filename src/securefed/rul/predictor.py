@@ -106,8 +106,6 @@ class Predictor:
         output = np.concatenate(self.model.outputs(self.plan, self.learnt, assets))
         age = np.concatenate([asset.age for asset in assets])
         names = np.array([asset.name for asset in assets], dtype=object)
-        # A running asset's RUL is only a lower bound, so it is not scored.
-        truth = [asset.rul if asset.failed else np.full(len(asset), np.nan) for asset in assets]
         return pd.DataFrame(
             {
                 "client": self.client,
@@ -116,7 +114,7 @@ class Predictor:
                 "age": age,
                 "output": np.clip(output, 0, 1),
                 "rul": to_rul(self.plan, output, age),
-                "truth": np.concatenate(truth),
+                "truth": np.concatenate([asset.truth for asset in assets]),
                 "survived": np.concatenate([asset.rul for asset in assets]),
                 "location": np.nan,
                 "scale": np.nan,

@@ -83,7 +83,7 @@ def hold_out(federation: Federation, share: float) -> tuple[Federation, dict[str
         if len(lots) and not (plan.privacy and plan.privacy.unit == "asset"):
             aside[lots.argmin()] = True
             aside[lots.argmax()] = False
-        held[client] = [_cut_short(plan, fleet.train[i], randoms[i]) for i in np.flatnonzero(aside)]
+        held[client] = [_with_sampled_rows(plan, fleet.train[i], randoms[i]) for i in np.flatnonzero(aside)]
         kept, notes = list(compress(fleet.train, ~aside)), fleet.notes
         if not held[client]:
             notes += ("holdout set none of its assets aside, so the held-out scores leave it out",)
@@ -104,16 +104,17 @@ def _unlabelled(like: Asset) -> Asset:
     return Asset("", zero, zero, sensors, np.zeros(1, np.int64), np.full(1, np.nan))
 
 
-def _cut_short(plan: Plan, asset: Asset, random: np.random.Generator) -> Asset:
-    """Score an asset where a test record might end. Models are causal, so that equals cutting it there."""
-    if plan.training.target == "fraction":
+def _with_sampled_rows(plan: Plan, asset: Asset, random: np.random.Generator) -> Asset:
+    """Take a failed asset's errors where a test record might end, which for a causal model equals a cut.
+
+    These rows are chosen by their outcome, so the metrics that count running assets take all rows.
+    """
+    if plan.training.target == "fraction" or not asset.failed:
         return asset
     rows = np.arange(len(asset))
     likely = rows[(rows >= 0.1 * len(asset)) & (asset.rul <= 1.5 * plan.data.horizon)]
     ends = random.choice(likely if len(likely) else rows, CUTS_AN_ASSET)
-    rul = np.full(len(asset), np.nan)
-    rul[ends] = asset.rul[ends]
-    return replace(asset, rul=rul).until(ends.max() + 1)
+    return replace(asset, sampled=np.isin(rows, ends))
 
 
 def pooled(fleets: dict[str, Fleet]) -> list[Asset]:

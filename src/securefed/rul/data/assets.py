@@ -1,5 +1,6 @@
 """A user's rows as assets. An asset's arrays depend on its own rows and the plan, and on nothing else."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,7 +26,8 @@ Source: TypeAlias = str | Path | pd.DataFrame
 def read_assets(source: Source, data: Data, *, role: Role) -> tuple[list[Asset], tuple[str, ...]]:
     """The assets of a file, a folder or a DataFrame in the order of their names, and notes for their owner.
 
-    Training assets have `rul` on every row, test assets where the source gives it, and others nowhere.
+    Training assets have `rul` on every row, test assets where the source gives it, and others nowhere. Where
+    some test assets are still running, all of them have it on every row.
     """
     return to_assets(read_records(source, data, role))
 
@@ -51,7 +53,8 @@ def read_records(
 def to_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
     """The assets in `records`, and notes for their owner.
 
-    A training feature that gives the label away is refused. Test assets without a label are left out.
+    A training feature that gives the label away is refused. A test asset is left out if it has no label, and
+    no column says whether it failed.
     """
     assets, notes = unchecked_assets(records)
     if records.role == "train":
@@ -68,8 +71,19 @@ def to_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
             notes += (
                 f"left out {len(assets) - len(scored):,} test assets whose remaining life is not known",
             )
+        if not all(asset.failed for asset in scored):
+            scored = [_on_every_row(asset) for asset in scored]
         return scored, notes
     return assets, notes
+
+
+def _on_every_row(asset: Asset) -> Asset:
+    """Running assets are scored on every row, so failed ones must be too, or failures would seem rarer."""
+    labelled = ~np.isnan(asset.rul)
+    if labelled.all():
+        return asset
+    rul = (asset.age + asset.rul)[labelled][-1] - asset.age
+    return replace(asset, rul=np.where(labelled, asset.rul, rul.clip(0)), sampled=labelled)
 
 
 def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
@@ -81,8 +95,12 @@ def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
     if records.role == "predict":
         rul[:] = np.nan
     elif records.role == "test":
-        rul = np.where(np.repeat(failed, ends - starts), rul, records.columns[LABEL])
-        failed[:] = True  # what a test asset's `rul` holds is exact
+        # A label is exact. Without any, the record is its own truth or bound, if a column says which.
+        labels, column = records.columns[LABEL], records.data.failed
+        labelled = np.logical_or.reduceat(~np.isnan(labels), starts)
+        flagged = ~np.isnan(records.columns[column][ends - 1]) if column else False
+        rul = np.where(np.repeat(~labelled & flagged, ends - starts), rul, labels)
+        failed |= labelled
     regime, filled, notes = _regimes(records)
     sensors = _sensors(records)
     assets = [
@@ -138,7 +156,7 @@ def _failed(records: Records, age: NDArray[np.float64]) -> NDArray[np.bool_]:
     last = starts + lengths - 1
     failed = np.full(len(starts), records.role == "train")
     if column:
-        flags = records.columns[column]
+        flags = records.columns[column] == 1
         failed, marked = flags[last], np.add.reduceat(flags, starts, dtype=np.int64)
         unclear = (marked > failed) & (marked < lengths)
         cause = "has rows after its failure: mark its last row or all of them, and rename it after a repair"

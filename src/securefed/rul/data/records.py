@@ -138,10 +138,10 @@ class Records:
             )
         elif self.role != "predict":  # a failed asset's record is its own truth
             values[LABEL] = np.broadcast_to(np.nan, len(table.rows))
-        if data.failed and (self.role == "train" or (self.role == "test" and LABEL not in table)):
+        if data.failed and (self.role == "train" or (self.role == "test" and data.failed in table)):
             values[data.failed] = cells.flags(table, data.failed)
         elif data.failed:
-            values[data.failed] = np.zeros(len(table.rows), bool)
+            values[data.failed] = np.broadcast_to(np.nan, len(table.rows))  # the table does not say
         return values
 
     def _sort(self, asset: NDArray[np.int64], parts: dict[str, list[NDArray[Any]]]) -> None:
