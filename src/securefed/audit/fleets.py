@@ -1,5 +1,6 @@
 """Simulations of a run on fleets of assets."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from securefed.audit.simulator import AnyTask, Simulator
 from securefed.errors import InputError
 from securefed.experiments.origin import Origin
 from securefed.experiments.run import Experiment, prepare
+from securefed.learning.configuration import Configuration
 from securefed.protocol.learner import Vector
+from securefed.rul.estimates import estimates_of
 from securefed.rul.fleet import Asset, Federation
 from securefed.rul.models import model_of
 from securefed.rul.models.factory import ModelOption
@@ -24,6 +27,10 @@ class FleetSimulator(Simulator):
         super().__init__(experiment.tasks())
         self.plan, self.model = experiment.plan, experiment.model
 
+    def task(self, configuration: Configuration, assets: Sequence[Asset], **changes: Any) -> AnyTask:
+        """It trains on all of these `assets`, since a canary that is held out shows nothing."""
+        return super().task(configuration, assets, has_tests=True, **changes)
+
     def canary(self, asset: Asset, number: int = 0) -> Asset:
         """No model fits an asset that is said to be at its end all its life."""
         return replace(asset, name=f"canary {number}", rul=np.zeros(len(asset)), failed=True)
@@ -32,8 +39,10 @@ class FleetSimulator(Simulator):
         return replace(self.canary(asset), sensors=asset.sensors * self.spikes(asset.sensors.shape))
 
     def model_output(self, task: AnyTask, asset: Asset) -> Vector:
-        """The predictions at each row of the asset."""
-        return self.model.outputs(task.configuration, task.learner.export(), [asset])[0]
+        """The predictions at each row of the asset, and the location and log scale of any intervals."""
+        plan, learnt = task.configuration, task.learner.export()
+        found = estimates_of(plan, learnt, self.model.outputs(plan, learnt, [asset])[0], asset.age)
+        return np.nan_to_num(np.concatenate([found.output, found.location, np.log(found.scale)]))
 
 
 def experiment_of(

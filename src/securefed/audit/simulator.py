@@ -20,6 +20,7 @@ from securefed.learning.settings import Privacy
 from securefed.learning.task import Task
 from securefed.learning.trainer import Trainer
 from securefed.protocol.learner import Query, Vector
+from securefed.rul.calibration import LABEL as CALIBRATION
 
 MOST_VALUES = 2**24  # of clients' vectors that a rerun records; it stops there
 MOST_ASSETS = 256  # that are read for the small fleets of the measurements
@@ -88,9 +89,9 @@ class Simulator(ABC):
 
     @cached_property
     def updates(self) -> list[RoundRecord]:
-        """The first cohort's sums of the model's updates, without those that prepare for them."""
+        """The first cohort's sums of the model's updates, without those that prepare or calibrate them."""
         # The last label that repeats, since a count or a validation sum comes only once.
-        labels = Counter(seen.query.label for seen in self.rerun)
+        labels = Counter(seen.query.label for seen in self.rerun if seen.query.label != CALIBRATION)
         label = next((label for label in reversed(labels) if labels[label] > 1), None)
         label = label or max(self.rerun, key=lambda seen: seen.query.length).query.label
         updates = [seen for seen in self.rerun if seen.query.label == label]

@@ -63,6 +63,8 @@ def run_options(*, lists: bool = False) -> Callable[[Callable[..., None]], Calla
         for panel, options in PANELS.items():
             for name, (kind, text) in options.items():
                 flag = "--" + name.replace("_", "-")
+                if kind is bool:
+                    flag += f"/--no-{flag[2:]}"
                 shown: Any = str if lists and kind is not bool else kind
                 annotation = Annotated[shown | None, typer.Option(flag, help=text, rich_help_panel=panel)]
                 parameters.append(

@@ -11,7 +11,7 @@ import pandas as pd
 from securefed.errors import InputError
 from securefed.experiments.result import score
 from securefed.learning.progress import Progress
-from securefed.learning.trainer import Staged, Tensors
+from securefed.learning.trainer import Tensors
 from securefed.rul.fleet import Asset
 from securefed.rul.metrics import OwnMetrics
 from securefed.rul.models.factory import cause_of
@@ -59,7 +59,7 @@ class RoundReporter:
 
     def observe(self, task: FleetTask) -> None:
         """Call it when a task's learner has absorbed a sum, and before it trains on."""
-        done = round(task.learner.progress() * task.configuration.training.rounds)
+        done = round(task.stages.training.progress() * task.configuration.training.rounds)
         if done == self._reached[task] or self._failures:
             return
         self._reached[task], self._waiting[done][task] = done, _snapshot(task, done)
@@ -98,11 +98,11 @@ class RoundReporter:
 
 
 def _snapshot(task: FleetTask, done: int) -> _Snapshot:
-    learner, validation = task.learner, _Loss(math.nan, 0)
+    learner, validation = task.stages, _Loss(math.nan, 0)
     if task.configuration.training.validation:
         from securefed.learning.network import NetworkLearner
 
-        network = learner.current if isinstance(learner, Staged) else learner
+        network = learner.fitting
         assert isinstance(network, NetworkLearner)
         loss = network.validation_loss(network.module_at(network.checkpoint()))
         validation = _Loss(loss, len(network.validating))

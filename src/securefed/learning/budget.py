@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from securefed.dp.accounting import calibrate, epsilon, whole_budget
+from securefed.dp.accounting import MARGIN, calibrate, epsilon, whole_budget
 from securefed.dp.events import Gaussian
 from securefed.dp.ledger import Terms
 from securefed.dp.noise import Noise
@@ -65,6 +65,16 @@ class Budget:
         rounded = decimal.Context(4, decimal.ROUND_FLOOR).create_decimal(left * (1 - 1e-6))
         return replace(self, epsilon=float(rounded))
 
+    def beside(self, share: float, rounds: int) -> Self:
+        """What is left for `rounds` of training, sampled or not, beside full-batch sums of this `share`."""
+        left = self.after(share)
+        # Sampled steps compose with the share only nearly as full-batch ones do, so the accountant decides.
+        while self.privacy.sampling_rate < 1 and not self.privacy.zero_noise:
+            if epsilon([left._training(rounds), self._reserved(share)], self.privacy.delta) <= self.epsilon:
+                break
+            left = left.after(0.01)
+        return left
+
     def query(self, label: str, length: int, charge: Gaussian, clip: float) -> Query:
         """A noisy sum of one vector for each unit, of this `length` and of L2 norm at most `clip`."""
         units = self.units if self.privacy.unit == "asset" else 1
@@ -72,12 +82,17 @@ class Budget:
         segment = Segment(length, 2 * units * clip)
         return Query(label, (segment,), charge, clip, self.privacy.trust == "distributed")
 
-    def terms(self, rounds: int) -> Terms:
-        """What a site's ledger is asked to admit. Full-batch learners may split their budget as they like."""
-        privacy, event = self.privacy, self.whole
-        if privacy.sampling_rate < 1:
-            event = replace(self.round_charge(rounds), steps=privacy.local_steps * self._turns(rounds))
-        return Terms((event,), privacy.delta, privacy.unit, privacy.guaranteed)
+    def terms(self, rounds: int, share: float = 0.0) -> Terms:
+        """What a site's ledger is asked to admit: `rounds` of training, and a `share` for full-batch sums.
+
+        Full-batch learners may split their budget as they like.
+        """
+        privacy, events = self.privacy, [self.whole]
+        if privacy.sampling_rate < 1 and share:
+            events = [self.beside(share, rounds)._training(rounds), self._reserved(share)]
+        elif privacy.sampling_rate < 1:
+            events = [self._training(rounds)]
+        return Terms(tuple(events), privacy.delta, privacy.unit, privacy.guaranteed)
 
     def noise(self, client: str, purpose: str = "upload") -> Noise:
         """A source of noise for the named `client`: a secret one, unless an experiment has a `noise_seed`."""
@@ -86,6 +101,14 @@ class Budget:
 
     def asset_randomness(self, client: str) -> AssetRandomness:
         return AssetRandomness(self._experiment_key(client, "assets"))
+
+    def _training(self, rounds: int) -> Gaussian:
+        """All that a client releases in these `rounds`."""
+        return replace(self.round_charge(rounds), steps=self.privacy.local_steps * self._turns(rounds))
+
+    def _reserved(self, share: float) -> Gaussian:
+        """One release that covers the sums of this `share`, however their charges are rounded."""
+        return Gaussian(self._multiplier(share, 1) * (1 - MARGIN))
 
     def _turns(self, sums: int) -> int:
         """A client uploads in its cohort's turns only."""

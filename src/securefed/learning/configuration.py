@@ -39,6 +39,11 @@ class Configuration(Table):
         raise NotImplementedError
 
     @property
+    def calibration_share(self) -> float:
+        """The share of the privacy budget that goes to full-batch sums after the training."""
+        return 0.0
+
+    @property
     def budget(self) -> Budget | None:
         """The privacy budget of the whole run, or None without differential privacy."""
         if self.privacy is None:

@@ -50,7 +50,9 @@ def check_policy(
         raise InputError(
             f"this run {', and '.join(risks[word] for word in refused)}: to accept that, {advice}"
         )
-    return budget.terms(configuration.training.rounds) if (budget := configuration.budget) else WITHOUT_DP
+    if (budget := configuration.budget) is None:
+        return WITHOUT_DP
+    return budget.terms(configuration.training.rounds, configuration.calibration_share)
 
 
 def _check_words(allow: Collection[str]) -> None:

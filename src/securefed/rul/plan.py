@@ -102,6 +102,12 @@ class Plan(Configuration):
     def senders(self) -> int:
         return len(self.clients) // self.aggregation.cohorts if self.training.federated else 1
 
+    @property
+    def calibration_share(self) -> float:
+        from securefed.rul.calibration import calibration_share
+
+        return calibration_share(self)
+
     def manifest(self) -> Manifest:
         """What the parties of a deployment sign. Every client needs its key."""
         roster = {member.name: PublicIdentity.from_text(member.key or "") for member in self.clients}

@@ -15,11 +15,12 @@ from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.faults import Examined, Examiner
 from securefed.rul.checks.profile import Profile
 from securefed.rul.data.assets import read_assets
+from securefed.rul.estimates import estimates_of
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import Model
 from securefed.rul.plan import Plan
-from securefed.rul.targets import to_rul
+from securefed.rul.targets import Column
 from securefed.rul.training import is_own
 
 if TYPE_CHECKING:
@@ -97,14 +98,15 @@ class Predictor:
         module = self.model.trained(self.plan, self.learnt)
         return module.get_submodule("network") if is_own(self.plan.training.model) else module
 
-    def table(self, assets: list[Asset]) -> pd.DataFrame:
+    def table(self, assets: list[Asset], outputs: list[Column] | None = None) -> pd.DataFrame:
         """A prediction for every row of these assets, beside the model's raw output and the truth.
 
         `survived` is how long the asset is known to have lasted from that row on. `location` and `scale` give
-        its `Forecast`, and are NaN for a model without intervals.
+        its `Forecast`, and are NaN for a model without intervals. `outputs` take the place of the model's.
         """
-        output = np.concatenate(self.model.outputs(self.plan, self.learnt, assets))
         age = np.concatenate([asset.age for asset in assets])
+        given = np.concatenate(outputs or self.model.outputs(self.plan, self.learnt, assets))
+        found = estimates_of(self.plan, self.learnt, given, age)
         names = np.array([asset.name for asset in assets], dtype=object)
         return pd.DataFrame(
             {
@@ -112,12 +114,12 @@ class Predictor:
                 "asset": names.repeat([len(asset) for asset in assets]),
                 "time": np.concatenate([asset.stamps for asset in assets]),
                 "age": age,
-                "output": np.clip(output, 0, 1),
-                "rul": to_rul(self.plan, output, age),
+                "output": found.output,
+                "rul": found.rul,
                 "truth": np.concatenate([asset.truth for asset in assets]),
                 "survived": np.concatenate([asset.rul for asset in assets]),
-                "location": np.nan,
-                "scale": np.nan,
+                "location": found.location,
+                "scale": found.scale,
             }
         )
 

@@ -5,7 +5,7 @@ from securefed.rul.adequacy import too_small
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.models import MAX_WEIGHTS, defaults_of, model_of
 from securefed.rul.plan import Plan
-from securefed.rul.training import is_own
+from securefed.rul.training import foreign_settings, is_own
 
 MAX_HORIZON = 1e30  # as for any time in a table
 MAX_CAP_RATIO = 1e6
@@ -28,6 +28,8 @@ def resolve(plan: Plan) -> Plan:
     # Choosing the best round and averaging the last ones exclude each other, so the user's choice wins.
     if training.validation or training.average:
         plan = plan.with_defaults({"validation": 0.0, "average": 0.0})
+    if "intervals" not in foreign_settings(training.model):
+        plan = plan.with_defaults({"intervals": True})
     plan = plan.with_defaults(defaults_of(plan))
     plan.check_settings()
     pipeline_of(plan)

@@ -11,6 +11,7 @@ from securefed.errors import InputError
 from securefed.protocol.manifest import MAX_CLIENTS
 from securefed.rul.dtw import dtw_split
 from securefed.rul.fleet import Asset, Federation, Fleet
+from securefed.rul.held_out import unlabelled
 from securefed.rul.plan import Plan
 
 CUTS_AN_ASSET = 5
@@ -89,19 +90,13 @@ def hold_out(federation: Federation, share: float) -> tuple[Federation, dict[str
             notes += ("holdout set none of its assets aside, so the held-out scores leave it out",)
         elif not kept:
             notes += ("holdout set all its assets aside, so it adds only its noise to the training",)
-            kept = [_unlabelled(fleet.train[0])]
+            kept = [unlabelled(fleet.train[0])]
         fleets[client] = replace(fleet, train=kept, notes=notes)
     aside_in_all = sum(map(len, held.values()))
     if aside_in_all in (0, sum(len(fleet.train) for fleet in federation.fleets.values())):
         purpose = "train on" if aside_in_all else "score"
         raise InputError(f"holdout {share:g} leaves no asset at all to {purpose}: try another share or seed")
     return replace(federation, fleets=fleets), held
-
-
-def _unlabelled(like: Asset) -> Asset:
-    """Stands for an empty fleet: one row without a reading or a label, which adds zero to every sum."""
-    zero, sensors = np.zeros(1), np.full((1, like.sensors.shape[1]), np.nan)
-    return Asset("", zero, zero, sensors, np.zeros(1, np.int64), np.full(1, np.nan))
 
 
 def _with_sampled_rows(plan: Plan, asset: Asset, random: np.random.Generator) -> Asset:

@@ -8,14 +8,14 @@ from securefed.learning.settings import TrainingSettings, TreeSettings
 from securefed.protocol.signed import option
 
 OWN, WINDOWED = "an own model", "an own model with a window"
-_OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"}
+_OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"} | {"intervals"}
 # Beside those that all models have
 SETTINGS_OF_MODEL = {
     "trend": {*_OPTIMISER, "hidden", "rows"},
     "mlp": {*_OPTIMISER, "hidden", "rows"},
     "lstm": {*_OPTIMISER, "hidden"},
     "convgru": {*_OPTIMISER, "hidden"},
-    "gbdt": {"learning_rate", "depth", "bins", "feature_share", "rows"},
+    "gbdt": {"learning_rate", "depth", "bins", "feature_share", "rows", "intervals"},
     "forest": {"feature_share", "rows"},
     "cox": {"rows"},
     "km": set(),
@@ -46,6 +46,7 @@ class Training(TreeSettings):
     rows: int = option(48, "Rows or windows drawn from each asset in a step.", ge=1, le=4096)
     hidden: int = option(32, "The width of a network.", ge=1, le=4096)
     window: int | None = option(None, "An own model sees windows of this many rows.", ge=1, le=4096)
+    intervals: bool = option(False, "Calibrates the intervals and risks. It is on, but for baselines.")
     architecture: str | None = Field(default=None, pattern=r"^[0-9a-f]{12}( -?[0-9]+\.[0-9]+){6}$")
 
     @property

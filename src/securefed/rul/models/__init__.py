@@ -43,7 +43,10 @@ class Model(Protocol):
         """The learner of the task's assets, given each one's `features` and the `budget` that they left."""
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
-        """The plan's target, estimated at every row of each asset from that row and earlier ones."""
+        """What the model gives at every row of each asset, from that row and earlier ones.
+
+        It is the plan's target as [rows], or the location and the log scale of a `Forecast` as [rows, 2].
+        """
 
 
 def model_of(plan: Plan, factory: ModelOption | None = None, *, training: bool = False) -> Model:
