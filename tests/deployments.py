@@ -17,7 +17,7 @@ from securefed.cli.main import execute
 from securefed.deployment.keys import coordinator_key, site_key
 from securefed.deployment.orchestrator import open_coordinator
 from securefed.deployment.participant import open_site
-from securefed.deployment.plan import read_plan, run_folder
+from securefed.deployment.plan import find_run
 from securefed.deployment.site import Site
 from securefed.files import client_folder
 from securefed.protocol.client import ProtocolClient
@@ -69,18 +69,18 @@ class Deployment:
         return path
 
     def folder(self, party):
-        return run_folder(read_plan(self.plan), self.root / party)
+        return find_run(self.plan, self.root / party, None)[1]
 
     def model(self, name):
         return safetensors.numpy.load_file(client_folder(self.folder(name), name) / "model.safetensors")
 
     def open_site(self, name, folder=None, **options):
         site, home = Site.locate(self.root / name)
-        folder = folder or self.folder(name)
-        return open_site(read_plan(self.plan), site, home, folder, say=lambda _: None, **options)
+        plan, folder = find_run(self.plan, home, folder)
+        return open_site(plan, site, home, folder, say=lambda _: None, **options)
 
     def open_coordinator(self, say=lambda _: None):
-        return open_coordinator(read_plan(self.plan), self.folder("hub"), say)
+        return open_coordinator(*find_run(self.plan, self.root / "hub", None), say)
 
     def run_here(self, exchanges=None, **options):
         """Real folders and ledgers, without a network. Gives each site's result if the run ends."""

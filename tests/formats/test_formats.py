@@ -4,6 +4,7 @@ import json
 import tarfile
 from contextlib import closing
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -13,8 +14,11 @@ from stored import EMBEDDED_ROUNDS, MODELS, SWEEP, embedded_parties, exchange
 
 import securefed
 from securefed.cli.main import execute
+from securefed.deployment.journal import Status
+from securefed.deployment.plan import find_run
 from securefed.deployment.site import Site
 from securefed.protocol.transcript import Transcript
+from securefed.rul.resolve import resolve
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SITES = ["plant-0", "plant-1", "plant-2"]
@@ -69,6 +73,55 @@ def test_a_paused_deployment_goes_on_and_its_ledger_forgets_nothing():
     results = deployment_of("paused.toml").run_here()
     assert [result.privacy["epsilon"] for result in results.values()] == pytest.approx([3] * 3, rel=1e-3)
     assert charged_rounds() == 6
+
+
+def naming_no_model(plan):
+    text = Path(plan).read_text()
+    assert 'model = "trend"\n' in text
+    Path(plan).write_text(text.replace('model = "trend"\n', ""))
+    return Path(plan)
+
+
+@pytest.fixture
+def other_defaults(monkeypatch):
+    """Whatever the default model is, it is not the stored runs' one."""
+    for module in ("deployment.plan", "experiments.run"):
+        monkeypatch.setattr(
+            import_module(f"securefed.{module}"),
+            "resolve",
+            lambda plan: resolve(plan.with_defaults({"model": "mlp"})),
+        )
+
+
+@pytest.mark.usefixtures("other_defaults")
+def test_a_paused_deployment_keeps_the_defaults_that_it_began_with(capsys):
+    plan, folders = naming_no_model("paused.toml"), set(Path().glob("*/runs/*"))
+    (paused,) = Path("hub/runs").glob("paused-*")
+    assert execute(["status", str(plan)]) == 0
+    assert capsys.readouterr().out.startswith(Status.read(paused).fingerprint)
+    assert find_run(plan, Path("elsewhere"), paused)[0].training.model == "trend"
+    results = deployment_of(plan).run_here()
+    trained = [result.plan.training for result in results.values()]
+    assert [(own.model, own.intervals) for own in trained] == [("trend", False)] * 3
+    assert charged_rounds() == 6
+    assert set(Path().glob("*/runs/*")) == folders
+
+
+@pytest.mark.usefixtures("other_defaults")
+def test_a_new_run_of_the_same_file_gets_todays_defaults():
+    plan = naming_no_model("paused.toml")
+    for home, out in (("hub", Path("new")), ("elsewhere", None)):
+        training = find_run(plan, Path(home), out)[0].training
+        assert (training.model, training.intervals) == ("mlp", True)
+    for _ in ("begins", "resumes"):
+        assert list(securefed.sweep("plan.toml", out="new", **SWEEP)["model"]) == ["mlp"]
+
+
+@pytest.mark.usefixtures("other_defaults")
+def test_a_stored_sweep_grows_with_the_model_that_it_began_with():
+    table = securefed.sweep("plan.toml", out="sweep", **SWEEP | {"epsilon": [3, 8]})
+    assert list(table["model"]) == ["trend"] * 2
+    assert len(list(Path("sweep/runs").iterdir())) == 2
 
 
 def test_a_shared_model_starts_a_new_run():

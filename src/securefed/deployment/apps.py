@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from securefed.deployment.keys import load_key
 from securefed.deployment.orchestrator import PATIENCE_SECONDS, open_coordinator
-from securefed.deployment.plan import read_plan, run_folder
+from securefed.deployment.plan import find_run
 from securefed.deployment.site import Site, within
 from securefed.errors import InputError
 from securefed.protocol.client import LostFolder
@@ -26,8 +26,8 @@ def server_app() -> ServerApp:
     @app.main()
     def coordinate(nodes: Grid, context: Context) -> None:
         config = context.run_config
-        plan = read_plan(_path(config, "plan"))
-        with open_coordinator(plan, _path(config, "out"), _say) as orchestrator:
+        plan, folder = find_run(_path(config, "plan"), Path(), _path(config, "out"))
+        with open_coordinator(plan, folder, _say) as orchestrator:
             orchestrator.run(
                 grid.GridLink(nodes, plan.manifest().roster), float(config.get("patience", PATIENCE_SECONDS))
             )
@@ -61,8 +61,8 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
     from securefed.deployment.participant import open_site
 
     model = str(config["model"]) if "model" in config else None
-    plan = read_plan(_path(config, "plan"), model)
-    folder = _path(config, "out") if "out" in config else run_folder(plan, home)
+    out = _path(config, "out") if "out" in config else None
+    plan, folder = find_run(_path(config, "plan"), home, out, model)
     start = _path(config, "start") if "start" in config else None
     with open_site(plan, site, home, folder, start=start, model=model, say=_say) as participant:
         reply = participant.handle(request)

@@ -7,7 +7,7 @@ from pathlib import Path
 from securefed.crypto.identity import PublicIdentity
 from securefed.deployment.journal import Say
 from securefed.deployment.participant import Participant, open_site
-from securefed.deployment.plan import coordinator_of, read_plan, run_folder
+from securefed.deployment.plan import coordinator_of, find_run
 from securefed.deployment.site import Site, split_address
 from securefed.deployment.stops import hold_up
 from securefed.errors import InputError, RunError
@@ -44,8 +44,8 @@ def join(
     """
     settings, home = Site.locate(site)
     split_address(address := coordinator or settings.coordinator)
-    plan = read_plan(plan_file, model)
-    key, folder = coordinator_of(plan), out or run_folder(plan, home)
+    plan, folder = find_run(plan_file, home, out, model)
+    key = coordinator_of(plan)
     with open_site(plan, settings, home, folder, start=start, model=model, say=say) as participant:
         say(f"Joining the plan {plan.manifest().fingerprint} as {settings.name!r}. Run folder: {folder}")
         for warning in participant.warnings:

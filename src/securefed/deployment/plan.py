@@ -1,9 +1,12 @@
 """The plan of a deployment, which every party must resolve to the same bytes."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from securefed.crypto.identity import PublicIdentity
+from securefed.deployment.journal import STATUS, Status
 from securefed.errors import InputError
 from securefed.rul.models import missing_pin
 from securefed.rul.models.factory import ModelOption
@@ -12,28 +15,36 @@ from securefed.rul.resolve import resolve
 from securefed.rul.training import is_own
 
 
-def read_plan(path: Path, model: ModelOption | None = None) -> Plan:
-    """The resolved plan in a file, if it can be deployed. `model` tells a site the pin that a plan lacks."""
-    plan = Plan.read(path)
+def read_plan(
+    path: Path, model: ModelOption | None = None, has_begun: Callable[[Plan], bool] | None = None
+) -> Plan:
+    """The resolved plan in the file `path`, if it can be deployed.
+
+    Args:
+        model: tells a site the pin that a plan lacks.
+        has_begun: says whether a resolved plan has a stored run. Such a run keeps the defaults that it began
+            with, so that an upgrade does not start another run beside it.
+    """
+    written = Plan.read(path)
+    if has_begun:
+        for reading in (written, written.with_first_defaults()):
+            with suppress(InputError):  # A plan that is refused has no run.
+                if has_begun(plan := _resolved(reading, model)):
+                    return plan
     try:
-        _check(plan)
-        # Paths serve simulation, and a key may be written in either case.
-        tables = plan.model_dump(exclude_unset=True)
-        tables["clients"] = [
-            {"name": member.name, "group": member.group, "key": _identity(member.name, member.key).text}
-            for member in plan.clients
-        ]
-        if plan.coordinator:
-            tables["coordinator"] = {"key": _identity("the coordinator", plan.coordinator.key).text}
-        plan = resolve(Plan.parse(tables))
-        if is_own(plan.training.model) and not plan.training.architecture:
-            raise InputError(missing_pin(plan, model))
-        if plan.start:
-            check_is_network(plan)
-        plan.manifest()  # it checks the roster
+        return _resolved(written, model)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return plan
+
+
+def find_run(path: Path, home: Path, out: Path | None, model: ModelOption | None = None) -> tuple[Plan, Path]:
+    """The plan in the file `path`, and the folder of its run: `out`, or else one under a party's `home`."""
+    if out:
+        return read_plan(
+            path, model, lambda own: Status.read(out).fingerprint == own.manifest().fingerprint
+        ), out
+    plan = read_plan(path, model, lambda own: (run_folder(own, home) / STATUS).exists())
+    return plan, run_folder(plan, home)
 
 
 def coordinator_of(plan: Plan) -> PublicIdentity:
@@ -53,6 +64,25 @@ def check_is_network(plan: Plan) -> None:
     """Refuse a model that can neither start from earlier weights nor use a device."""
     if not plan.training.is_network:
         raise InputError(f"start and device apply to networks, and {plan.training.model} is none")
+
+
+def _resolved(plan: Plan, model: ModelOption | None) -> Plan:
+    _check(plan)
+    # Paths serve simulation, and a key may be written in either case.
+    tables = plan.model_dump(exclude_unset=True)
+    tables["clients"] = [
+        {"name": member.name, "group": member.group, "key": _identity(member.name, member.key).text}
+        for member in plan.clients
+    ]
+    if plan.coordinator:
+        tables["coordinator"] = {"key": _identity("the coordinator", plan.coordinator.key).text}
+    plan = resolve(Plan.parse(tables))
+    if is_own(plan.training.model) and not plan.training.architecture:
+        raise InputError(missing_pin(plan, model))
+    if plan.start:
+        check_is_network(plan)
+    plan.manifest()  # it checks the roster
+    return plan
 
 
 def _check(plan: Plan) -> None:

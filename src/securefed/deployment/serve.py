@@ -5,7 +5,7 @@ from pathlib import Path
 from securefed.deployment.journal import Say
 from securefed.deployment.keys import load_key
 from securefed.deployment.orchestrator import PATIENCE_SECONDS, open_coordinator
-from securefed.deployment.plan import coordinator_of, read_plan, run_folder
+from securefed.deployment.plan import coordinator_of, find_run
 from securefed.deployment.site import DEFAULT_ADDRESS, KEY_FILE, split_address
 from securefed.errors import InputError
 from securefed.transport.flower.superlink import superlink
@@ -32,13 +32,13 @@ def serve(
     """
     host, port = split_address(listen)
     key = key / KEY_FILE if key.is_dir() else key
-    own, plan = load_key(key).public, read_plan(plan_file)
+    own = load_key(key).public
+    plan, folder = find_run(plan_file, key.parent, out)
     if own != coordinator_of(plan):
         raise InputError(
             f"the plan gives the coordinator the key {coordinator_of(plan).fingerprint}, "
             f"but {key} is {own.fingerprint}"
         )
-    folder = out or run_folder(plan, key.parent)
     with (
         superlink(plan.manifest().roster, key, host, port) as link,
         open_coordinator(plan, folder, say) as orchestrator,

@@ -1,5 +1,6 @@
 """What `securefed status` says of a run folder, a site or a plan. It changes nothing and needs no network."""
 
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,9 +46,13 @@ def _runs(home: Path) -> Iterator[str]:
 
 
 def _plan(path: Path) -> Iterator[str]:
-    from securefed.deployment.plan import coordinator_of, read_plan
+    from securefed.deployment.plan import coordinator_of, read_plan, run_folder
 
-    plan = read_plan(path)
+    # No party is named, so a stored run is looked for in those at hand.
+    homes = [home for near in (path.parent, Path()) for home in (near, *near.glob("*/"))]
+    plan = read_plan(
+        path, has_begun=lambda own: any(os.access(run_folder(own, home), os.R_OK) for home in homes)
+    )
     yield f"{plan.manifest().fingerprint}  the plan, with all of its settings and keys"
     if plan.coordinator:
         yield f"{coordinator_of(plan).fingerprint}  the coordinator"

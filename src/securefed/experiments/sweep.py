@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import PicklingError
 from typing import Any
@@ -107,9 +107,8 @@ def sweep(
     settings = settings_of(lists, sample, seeds)
     used = {name for setting in settings for name in setting} - {"epsilon"}
     varied = [name for name, values in lists.items() if len(values) > 1 and name in used]
-    planner = _Planner(
-        federation, data, frames, holdout, models or {}, ranked=not set(varied) <= set(FLEET_OPTIONS)
-    )
+    folder, ranked = None if out is None else Path(out), not set(varied) <= set(FLEET_OPTIONS)
+    planner = _Planner(federation, data, frames, holdout, models or {}, ranked, _has_first_defaults(folder))
     wanted = [(None, setting) for setting in settings] + (_baselines(settings, lists) if baselines else [])
     # Every run is checked before the first one trains.
     work = [
@@ -118,7 +117,6 @@ def sweep(
     for warning in dict.fromkeys(w for job in work if not job.baseline for w in job.experiment.warnings):
         warnings.warn(warning, stacklevel=3)
 
-    folder = None if out is None else Path(out)
     summaries = _carry_out_all(work, folder, jobs or -1, progress, keep_rows=bool(metrics))
     table = pd.DataFrame([_row(job, summaries[job.key], own_metrics) for job in work])
     comparison = Comparison(
@@ -170,10 +168,11 @@ class _Planner:
         holdout: float | None,
         models: Mapping[str, Factory | None],
         ranked: bool,
+        first_defaults: bool,
     ) -> None:
         self._models, self._tried = models, set[str]()
         self._source, self._data, self._frames = source, data, frames
-        self._holdout, self._ranked = holdout, ranked
+        self._holdout, self._ranked, self._first_defaults = holdout, ranked, first_defaults
         self._loaded: dict[tuple[Any, Any], tuple[Federation, str]] = {}
 
     def job(self, baseline: str | None, setting: Setting, seed: int) -> Job:
@@ -183,6 +182,8 @@ class _Planner:
             loaded = federation_of(
                 self._source, data=self._data, frames=self._frames, subset=subset, devices=devices
             )
+            if self._first_defaults:
+                loaded = replace(loaded, plan=loaded.plan.with_first_defaults())
             self._loaded[which] = loaded, _fingerprint(loaded)
         federation, fingerprint = self._loaded[which]
         holdout = self._holdout
@@ -266,12 +267,19 @@ def _summary(key: str, experiment: Experiment, keep_rows: bool) -> tuple[str, di
     return key, summary
 
 
+def _has_first_defaults(folder: Path | None) -> bool:
+    """Whether the folder's sweep began under the first defaults. It keeps them to the end."""
+    if folder is None or not (folder / MARKER).is_file():
+        return False
+    check_format(folder / MARKER)
+    return "defaults" not in json.loads((folder / MARKER).read_bytes())
+
+
 def _finished(folder: Path, experiments: Mapping[str, Experiment]) -> dict[str, dict[str, Any]]:
     """The runs that this sweep, or a part of it, already left in the folder."""
     if not (folder / MARKER).is_file():
         claim(folder)
-        write_json(folder / MARKER, {"format": FORMAT})
-    check_format(folder / MARKER)
+        write_json(folder / MARKER, {"format": FORMAT, "defaults": 2})
     found = {path.stem: _stored_run(path) for path in (folder / "runs").glob("*.json")}
     ours = {key: summary for key, summary in found.items() if key in experiments}
     for key, summary in ours.items():

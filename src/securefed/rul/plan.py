@@ -108,6 +108,10 @@ class Plan(Configuration):
 
         return calibration_share(self)
 
+    def with_first_defaults(self) -> Self:
+        """A copy that resolves as it did before `lifetime` and intervals were the defaults."""
+        return self.with_defaults({"model": "trend", "intervals": False})
+
     def manifest(self) -> Manifest:
         """What the parties of a deployment sign. Every client needs its key."""
         roster = {member.name: PublicIdentity.from_text(member.key or "") for member in self.clients}
