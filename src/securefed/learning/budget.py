@@ -14,6 +14,8 @@ from securefed.dp.sampling import AssetRandomness
 from securefed.learning.settings import Privacy
 from securefed.protocol.learner import Query, Segment
 
+ROUGHNESS = 4  # how many times the public total of assets the real one may be, and leave every sum unscaled
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -80,7 +82,9 @@ class Budget:
         units = self.units if self.privacy.unit == "asset" else 1
         # Twice the most that a client's units can sum to leaves room for float error.
         segment = Segment(length, 2 * units * clip)
-        return Query(label, (segment,), charge, clip, self.privacy.trust == "distributed")
+        # No client has more assets than the public total, but together they may.
+        norm = (min(self.senders, ROUGHNESS) if self.privacy.unit == "asset" else 1) * self.units * clip
+        return Query(label, (segment,), charge, clip, self.privacy.trust == "distributed", norm)
 
     def terms(self, rounds: int, share: float = 0.0) -> Terms:
         """What a site's ledger is asked to admit: `rounds` of training, and a `share` for full-batch sums.

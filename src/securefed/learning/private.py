@@ -1,5 +1,8 @@
 """FedAvg and FedPer with differential privacy for each asset: clipped gradients under Gaussian noise."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,6 +16,10 @@ from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import SplitOptimiser, optimiser_of
 from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
+
+# Where training comes to rest, a penalty's gradient balances the assets' mean one, which is at most one clip.
+PENALTY_CLIPS = 4
+LARGE_WEIGHT = 16  # the root mean square of the weights up to which l2_penalty acts in full
 
 
 class AssetPrivate(NetworkLearner):
@@ -91,7 +98,14 @@ class SharedSteps(AssetPrivate):
     ) -> None:
         super().__init__(objective, settings, budget, noise)
         self._optimiser = SplitOptimiser(settings, self.weights, self.shared, self.personal)
-        self._query = budget.query("gradient", self.shared_size, self._charge, budget.privacy.clip)
+        clip = budget.privacy.clip
+        # From public values, since only a client itself knows whether it has a penalty of its own.
+        per_weight = settings.l1_penalty + 2 * settings.l2_penalty * LARGE_WEIGHT
+        self._most_penalty = self._at_client * (
+            PENALTY_CLIPS * clip + per_weight * math.sqrt(self.shared_size)
+        )
+        query = budget.query("gradient", self.shared_size, self._charge, clip)
+        self._query = replace(query, norm=query.norm + budget.senders * self._most_penalty)
 
     def contribute(self) -> Vector:
         total = self._clipped_sum(self.weights, self.round)
@@ -101,9 +115,11 @@ class SharedSteps(AssetPrivate):
             noisy_sum = self._noised(total[self.personal]) + penalty[self.personal].numpy()
             self._optimiser.step_personal(self._mean(noisy_sum, self._at_client), self.rate)
         # The penalty travels in the sum, so replicas agree even if clients' penalties differ. It gets the
-        # part of the sum's range that the assets cannot fill.
-        room = 0.99 * self._assets * self._privacy.clip
-        return total[self.shared].add_(penalty[self.shared].clamp_(-room, room)).numpy()
+        # part of the sum's range and norm that the assets cannot fill.
+        room, penalty = 0.99 * self._assets * self._privacy.clip, penalty[self.shared]
+        if (norm := float(penalty.norm())) > self._most_penalty:
+            penalty *= self._most_penalty / norm
+        return total[self.shared].add_(penalty.clamp_(-room, room)).numpy()
 
     def absorb(self, total: Vector) -> None:
         self._optimiser.step_shared(self._mean(total, self._in_sum), self.rate)

@@ -1,5 +1,6 @@
 """All that the protocol knows of what is being learnt."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,6 +36,8 @@ class Query:
         clip: the largest L2 norm by which one unit moves the vector. With it, the protocol adds the noise. A
             charge without a clip is for a vector that the learner computed from values it had already noised.
         distributed: whether each client adds only a share of the noise, and not all of it.
+        norm: the largest L2 norm of an honest total before its noise. With a clip, a total that lies beyond
+            this and the noise's reach is scaled down before the learner sees it.
     """
 
     label: str
@@ -42,6 +45,7 @@ class Query:
     charge: Gaussian | None = None
     clip: float | None = None
     distributed: bool = False
+    norm: float = math.inf
 
     @property
     def length(self) -> int:

@@ -1,5 +1,6 @@
-"""From a learner's vector to the integers that leave a client: the one place that rounds and adds noise."""
+"""Between a learner's vectors and a sum's integers: the one place that rounds, adds noise and projects."""
 
+import math
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Annotated
@@ -13,10 +14,10 @@ from securefed.crypto.fixedpoint import Layout, choose_grid
 from securefed.crypto.keys import digest
 from securefed.crypto.ring import WORD, Shape, Tally
 from securefed.dp.events import Gaussian
-from securefed.dp.noise import Noise, largest_step, share_deviation
+from securefed.dp.noise import ROUNDING, Noise, largest_step, share_deviation
 from securefed.errors import InputError, RunError
 from securefed.protocol.aggregation import Scheme
-from securefed.protocol.learner import Query
+from securefed.protocol.learner import Query, Vector
 from securefed.protocol.messages import MAX_SEGMENTS, MAX_WORDS, Count, Fields, Strict
 from securefed.protocol.refusals import OutOfRange
 
@@ -49,13 +50,15 @@ class Release:
     """How the vector for one `query` is rounded and noised.
 
     `layout` gives its grids. `shares` is how many clients' noise adds up to all of it, and `deviation` is the
-    standard deviation of this client's share, in the vector's own units.
+    standard deviation of this client's share, in the vector's own units. `radius` is the L2 norm that no
+    honest total exceeds.
     """
 
     query: Query
     layout: Layout
     shares: int
     deviation: float  # of this client's share of the noise
+    radius: float
 
     @cached_property
     def digest(self) -> bytes:
@@ -99,18 +102,28 @@ class Release:
         draws = [noise.integers(grid.length, self.deviation / 2.0**grid.exponent) for grid in grids]
         return self.layout.encode(vector, draws), forced
 
+    def total(self, tally: Tally) -> Vector:
+        """The vector that a summed `tally` stands for, projected onto the ball of the `radius`."""
+        total = self.layout.decode(tally)
+        if self.radius < math.inf and np.einsum("i,i", total, total) > 0.99 * self.radius * self.radius:
+            # The last bits of the quick sum depend on the hardware, and replicas must agree.
+            total *= min(1.0, self.radius / math.sqrt(math.fsum(total * total)))
+        return total
+
 
 def plan_release(query: Query, clients: int, honest: int) -> Release:
     """Lay out a sum over `clients`, of whom `honest` can be counted on for their share of the noise."""
     if len(query.segments) > MAX_SEGMENTS or len(query.label) > MAX_LABEL:
         raise InputError(f"a sum has at most {MAX_SEGMENTS} segments and {MAX_LABEL} characters of label")
-    shares, deviation, coarsest = 1, 0.0, None
+    shares, deviation, coarsest, radius = 1, 0.0, None, math.inf
     if query.clip is not None:
         if query.charge is None:
             raise InputError(f"{query.label}: a query with a clip needs a charge")
         shares = honest if query.distributed else 1
         deviation = share_deviation(query.clip, query.charge.noise_multiplier, shares)
         coarsest = largest_step(query.clip, query.charge.noise_multiplier, query.length, shares)
+        noise = deviation * math.sqrt(clients) * (math.sqrt(query.length) + NOISE_REACH)
+        radius = query.norm + noise + clients * ROUNDING * query.clip
     grids = []
     for segment in query.segments:
         if segment.length < 0 or not segment.bound >= 0:
@@ -121,7 +134,7 @@ def plan_release(query: Query, clients: int, honest: int) -> Release:
     layout = Layout(tuple(grids))
     if layout.shape.words > MAX_WORDS:
         raise InputError(f"{query.label}: a sum holds at most {MAX_WORDS:,} words of 32 bits")
-    return Release(query, layout, shares, deviation)
+    return Release(query, layout, shares, deviation, radius)
 
 
 def payload_bytes(shape: Shape, scheme: Scheme) -> int:

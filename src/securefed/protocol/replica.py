@@ -153,7 +153,7 @@ class Replica:
                 tally = ckks.decrypt(layout.shape, payload, key, session.pad_context(self.layout))
             else:
                 tally = Tally.read(layout.shape, payload)
-            self.learner.absorb(layout.decode(tally))
+            self.learner.absorb(self.release.total(tally))
             self.release = self._describe(session.memory.round + 1)
         except Exception as error:
             if self.keyring:

@@ -183,7 +183,7 @@ def run_alone(learner: Learner, *, noise: Noise | None = None, on_round: OnRound
     while (query := learner.describe()) is not None:
         release = plan_release(query, 1, 1)
         tally, count = release.quantise(learner.contribute(), noise)
-        learner.absorb(release.layout.decode(tally))
+        learner.absorb(release.total(tally))
         if query.charge:
             charges.append(query.charge)
         if on_round:
