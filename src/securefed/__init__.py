@@ -19,6 +19,7 @@ _HOMES = {
     "draft_plan": "rul.data.draft",
     "fix": "dp.fix",
     "load": "experiments.folder",
+    "plot_sweeps": "experiments.sweep_folder",
     "run": "experiments.run",
     "secure_sum": "transport.secure_sum",
     "sweep": "experiments.sweep",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from securefed.experiments.folder import load as load
     from securefed.experiments.run import run as run
     from securefed.experiments.sweep import sweep as sweep
+    from securefed.experiments.sweep_folder import plot_sweeps as plot_sweeps
     from securefed.rul.data.draft import draft_plan as draft_plan
     from securefed.rul.plan import Plan as Plan
     from securefed.transport.secure_sum import secure_sum as secure_sum

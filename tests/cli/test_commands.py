@@ -49,7 +49,7 @@ def test_predict_prints_csv_in_which_names_stay_text(tmp_path, capsys):
     as_frame(assets).to_csv(tmp_path / "new.csv", index=False)
     assert execute(["predict", str(tmp_path / "run"), str(tmp_path / "new.csv")]) == 0
     table = pd.read_csv(io.StringIO(capsys.readouterr().out), dtype={"asset": str})
-    assert list(table) == ["asset", "time", "rul"]
+    assert list(table) == ["asset", "time", "rul", "low", "high"]
     expected = dict(zip(["'=1+1", 'a,"b"', "007"], map(len, assets), strict=True))
     assert dict(zip(table["asset"], table["time"], strict=True)) == expected
 

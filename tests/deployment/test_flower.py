@@ -65,7 +65,7 @@ def test_a_masked_run_outlives_a_killed_site_and_a_killed_coordinator(tmp_path, 
     assert "Finished after 9 rounds" in "".join(status(tmp_path / "hub"))
     folder = deployment.folder(first)
     assert execute(["predict", str(folder), str(tmp_path / f"{first}-test.csv")]) == 0
-    assert capsys.readouterr().out.startswith("asset,time,rul\nt0,")
+    assert capsys.readouterr().out.startswith("asset,time,rul,low,high\nt0,")
     assert "PHM08" in (folder / "report.html").read_text()
     for party in ("hub", first):
         files = [tmp_path / party, *(path for path in (tmp_path / party).rglob("*") if path.is_file())]

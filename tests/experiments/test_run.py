@@ -82,7 +82,7 @@ def test_a_run_folder_alone_predicts_as_the_run_did(tmp_path):
     )
     predicted = securefed.load(tmp_path / "run", names[0]).predict(as_frame(federation.fleets[names[0]].test))
     expected = result.predictions[result.predictions["client"] == names[0]].groupby("asset").last()
-    assert list(predicted) == ["asset", "time", "rul"]
+    assert list(predicted) == ["asset", "time", "rul", "low", "high"]
     np.testing.assert_allclose(predicted["rul"], expected["rul"], rtol=1e-6)
 
     assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -79,7 +79,7 @@ def test_blank_or_frozen_sensors_give_no_number_and_spare_other_assets(model, sp
     sound = record("sound", 6)
     with pytest.warns(UserWarning, match=f"asset 'dying': {cause}"):
         rows = model.predict(pd.concat([spoil(record()), sound]))
-    assert list(rows) == ["asset", "time", "rul"]
+    assert list(rows) == ["asset", "time", "rul", "low", "high"]
     np.testing.assert_array_equal(rows["rul"], [np.nan, silently(model, sound)["rul"][0]])
 
 

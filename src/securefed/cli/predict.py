@@ -15,14 +15,19 @@ def predict(
     client: Annotated[str | None, typer.Option(help="Whose model, when each client has its own.")] = None,
     model: OwnModelOption = None,
     every_row: Annotated[bool, typer.Option("--every-row", help="Not only each asset's last row.")] = False,
+    level: Annotated[float, typer.Option(help="The chance that the life lies from low to high.")] = 0.8,
+    within: Annotated[
+        float | None, typer.Option(help="Add risk, the chance of failing within this time.")
+    ] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add a column with each row's problem.")] = False,
     whole_histories: Annotated[
         bool, typer.Option("--whole-histories", help="Vouch that each record starts when its asset was new.")
     ] = False,
 ) -> None:
-    """Print asset,time,rul as CSV for each asset's last row.
+    """Print asset,time,rul,low,high as CSV for each asset's last row.
 
-    Where a record cannot bear a prediction, rul is empty, the cause is printed, and the exit code is 1.
+    Where a record cannot bear a prediction, its numbers are empty, the cause is printed, and the exit code
+    is 1.
     """
     from securefed.reports.tables import to_csv
     from securefed.rul.predictor import describe_problems
@@ -30,7 +35,7 @@ def predict(
     predictor = securefed.load(run_dir, client, model=model)
     if predictor.plan.data.simulated:
         typer.echo("This model was trained on simulated data.", err=True)
-    rows = predictor.predict(file, every_row=every_row, explain=True, whole_histories=whole_histories)
+    rows = predictor.predict(file, every_row, level, within, explain=True, whole_histories=whole_histories)
     typer.echo(to_csv(rows if explain else rows.drop(columns="problem")), nl=False)
     for line in describe_problems(rows):
         typer.echo(f"warning: {line}", err=True)

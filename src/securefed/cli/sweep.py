@@ -5,13 +5,15 @@ from typing import Annotated, Any
 import typer
 
 import securefed
-from securefed.cli.options import DataOption, FederationArgument, OutOption, as_list, new_folder, run_options
+from securefed.cli.options import DataOption, OutOption, as_list, new_folder, run_options
 from securefed.cli.output import show_table
 
 
 @run_options(lists=True)
 def sweep(
-    federation: FederationArgument,
+    federation: Annotated[
+        str, typer.Argument(help="turbofan, mosfet-sim, mosfet-nasa, a plan file, or a sweep's folder.")
+    ],
     data: DataOption = None,
     out: OutOption = None,
     seeds: Annotated[int, typer.Option(help="Runs of each setting.")] = 3,
@@ -20,14 +22,19 @@ def sweep(
     baselines: Annotated[
         bool, typer.Option(help="Also train alone, without privacy and without noise.")
     ] = True,
+    metric: Annotated[str | None, typer.Option(help="What to draw, such as rmse, crps or coverage.")] = None,
     **options: Any,
 ) -> None:
     """Draw accuracy against epsilon. Options take lists, as in --epsilon 1,3,8,inf.
 
-    Give the same --out again to go on after an interruption.
+    Give the same --out again to go on after an interruption. To draw a finished sweep for another
+    --metric, give its folder in place of the federation.
     """
+    from securefed.experiments.sweep_folder import is_sweep
+
     lists: dict[str, Any] = {name: as_list(name, text) for name, text in options.items() if text is not None}
-    out = out or new_folder(federation, "-sweep")
+    if not is_sweep(federation):
+        out = out or new_folder(federation, "-sweep")
     try:
         table = securefed.sweep(
             federation,
@@ -37,12 +44,14 @@ def sweep(
             sample=sample,
             jobs=jobs,
             baselines=baselines,
+            metric=metric,
             progress=True,
             **lists,
         )
     except KeyboardInterrupt:
-        typer.echo(f"The runs that finished are saved: give --out {out} to go on.", err=True)
+        if out:
+            typer.echo(f"The runs that finished are saved: give --out {out} to go on.", err=True)
         raise
     overview = table.attrs["overview"]
     show_table(table.attrs["title"], overview[0], overview[1:])
-    typer.echo(f"Report: {out}/report.html")
+    typer.echo(f"Report: {out or federation}/report.html")

@@ -1,7 +1,6 @@
 """Many runs in parallel, each kept on disk as it ends so that an interrupted sweep can go on."""
 
 import hashlib
-import json
 import math
 import uuid
 import warnings
@@ -19,9 +18,7 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 from securefed.dp import accounting
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError, RunError
-from securefed.experiments.folder import REPORT, check_format, claim, write_json
 from securefed.experiments.grid import (
-    CURVE_OPTIONS,
     FLEET_OPTIONS,
     Setting,
     as_lists,
@@ -31,26 +28,32 @@ from securefed.experiments.grid import (
     unique,
 )
 from securefed.experiments.progress import progress_bar
-from securefed.experiments.result import FORMAT, title_of
+from securefed.experiments.result import title_of
 from securefed.experiments.run import Experiment, Source, carry_out, federation_of, prepare
+from securefed.experiments.sweep_folder import (
+    FinishedSweep,
+    Summary,
+    check_stored_metric,
+    finished_runs,
+    has_first_defaults,
+    is_sweep,
+    save_run,
+)
 from securefed.experiments.turns import one_at_a_time
-from securefed.files import write_atomically
-from securefed.reports.comparison import Comparison
-from securefed.reports.tables import to_csv
+from securefed.reports.comparison import check_metric
 from securefed.rul.adequacy import check_failures
 from securefed.rul.fleet import Federation
 from securefed.rul.metrics import Metric, OwnMetrics
 from securefed.rul.models import MODULES
-from securefed.rul.models.architecture import Architecture
 from securefed.rul.models.factory import Factory
 from securefed.rul.training import is_own
 
 HOLDOUT = 0.2
-MARKER = "sweep.json"
-SCORED = "scored_rows"  # in a stored run
+SCORED, RUNNING = "scored_rows", "running_test_assets"  # in a stored run
 COLUMNS = (  # beside the options and the metrics
     *("seed", "strategy", "model", "scored_on", "guaranteed", "simulated", "cpu_seconds", "rank"),
     *("baseline", "by_client", "zero_noise", "validation_rmse", "validation_fraction_rmse"),
+    "validation_crps",
 )
 
 
@@ -62,6 +65,7 @@ class Job:
     setting: Setting
     experiment: Experiment
     key: str  # of the resolved plan and the data
+    running: str  # the digest of the running test assets, which the key leaves out
 
 
 @one_at_a_time
@@ -78,6 +82,7 @@ def sweep(
     out: Path | str | None = None,
     progress: bool = False,
     metrics: Mapping[str, Metric] | None = None,
+    metric: str | None = None,
     **options: Any,
 ) -> pd.DataFrame:
     """A row for each run of each setting. Any option of `run` may be a list.
@@ -85,6 +90,7 @@ def sweep(
     When settings compete at one epsilon, a fifth of the training assets is held out to rank them.
 
     Args:
+        federation: as in `run`. The folder of a finished sweep is drawn again for `metric`, without training.
         epsilon: the budgets to try. Infinity trains without differential privacy.
         seeds: how many runs each setting gets.
         sample: tries only this many settings, drawn from the grid.
@@ -92,13 +98,19 @@ def sweep(
         baselines: also trains each client alone, without privacy, and without noise.
         out: a folder for the table, the figure and each finished run. The same one resumes a sweep.
         metrics: as in `run`. Each gets a column.
+        metric: the name of the built-in or own metric that is drawn against epsilon. By default it is RMSE,
+            or CRPS where running assets are scored.
         options: the other arguments of `run`. A list of models may mix built-in ones and your own.
     """
+    if is_sweep(federation):
+        others = {"epsilon": epsilon, "sample": sample, "data": data, "frames": frames, "out": out}
+        return _redraw(Path(str(federation)), metric, others | {"metrics": metrics, **options})
     if epsilon is None:
         raise InputError("a sweep needs epsilon, such as 1,3,8,inf")
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}")
     own_metrics, model = OwnMetrics(metrics), options.pop("model", None)
+    check_metric(metric, own_metrics.functions)
     models = None if model is None else named_models(model)
     lists = as_lists({"epsilon": epsilon, "model": models, **options})
     if taken := own_metrics.functions.keys() & {*lists, *COLUMNS}:
@@ -108,7 +120,7 @@ def sweep(
     used = {name for setting in settings for name in setting} - {"epsilon"}
     varied = [name for name, values in lists.items() if len(values) > 1 and name in used]
     folder, ranked = None if out is None else Path(out), not set(varied) <= set(FLEET_OPTIONS)
-    planner = _Planner(federation, data, frames, holdout, models or {}, ranked, _has_first_defaults(folder))
+    planner = _Planner(federation, data, frames, holdout, models or {}, ranked, has_first_defaults(folder))
     wanted = [(None, setting) for setting in settings] + (_baselines(settings, lists) if baselines else [])
     # Every run is checked before the first one trains.
     work = [
@@ -117,26 +129,40 @@ def sweep(
     for warning in dict.fromkeys(w for job in work if not job.baseline for w in job.experiment.warnings):
         warnings.warn(warning, stacklevel=3)
 
-    summaries = _carry_out_all(work, folder, jobs or -1, progress, keep_rows=bool(metrics))
-    table = pd.DataFrame([_row(job, summaries[job.key], own_metrics) for job in work])
-    comparison = Comparison(
-        table,
-        fleet_options=[name for name in varied if name in FLEET_OPTIONS],
-        curve_options=[name for name in varied if name in CURVE_OPTIONS],
-        tuned_options=[name for name in varied if name not in (*FLEET_OPTIONS, *CURVE_OPTIONS)],
-        own_metrics=list(own_metrics.functions),
-    )
-    first, plan = summaries[work[0].key], work[0].experiment.plan
-    if comparison.fleet_options:  # each panel names its own
+    summaries = _resumed(work, folder, metric, own_metrics) if folder else {}
+    _carry_out_all(work, summaries, folder, jobs or -1, progress, keep_rows=bool(metrics))
+    about = {name: summaries[work[0].key][name] for name in ("title", "credit", "simulated")}
+    if set(varied) & set(FLEET_OPTIONS):  # each panel names its own
+        plan = work[0].experiment.plan
         cut = ", in simulated clients" if plan.split else ""
-        first = first | {"title": title_of(plan.model_copy(update={"split": None, "censor": None})) + cut}
-    runs = comparison.runs.drop(columns=["baseline", "by_client"]).reset_index(drop=True)
-    runs.attrs = {"title": first["title"], "overview": comparison.overview()}
+        about["title"] = title_of(plan.model_copy(update={"split": None, "censor": None})) + cut
+    rows = [_row(job, summaries[job.key], own_metrics) for job in work]
+    released = _all_released(list(summaries.values()))
+    finished = FinishedSweep(rows, varied, list(own_metrics.functions), about, released)
     if folder:
-        _write(folder, runs, comparison, first, _all_released(list(summaries.values())))
+        finished.save(folder)
     for warning in own_metrics.failures.values():
         warnings.warn(warning, stacklevel=3)
-    return runs
+    try:
+        comparison = finished.comparison(metric)
+    except InputError as error:  # The training is done, and an error would lose its table.
+        comparison = finished.comparison()
+        warnings.warn(f"{error}; {comparison.metric} is shown in its place", stacklevel=3)
+    if folder:
+        finished.draw(folder, comparison)
+    return finished.table(comparison)
+
+
+def _redraw(folder: Path, metric: str | None, others: Mapping[str, Any]) -> pd.DataFrame:
+    if given := [name for name, value in others.items() if value is not None]:
+        raise InputError(
+            f"{folder} is a sweep's folder, which takes a metric and no {given[0]}: "
+            "to train more, give the federation, with this folder as out"
+        )
+    finished = FinishedSweep.read(folder, metric)
+    comparison = finished.comparison(metric)
+    finished.draw(folder, comparison)
+    return finished.table(comparison)
 
 
 def _single(lists: dict[str, list[Any]], name: str, default: Any) -> Any:
@@ -173,7 +199,7 @@ class _Planner:
         self._models, self._tried = models, set[str]()
         self._source, self._data, self._frames = source, data, frames
         self._holdout, self._ranked, self._first_defaults = holdout, ranked, first_defaults
-        self._loaded: dict[tuple[Any, Any], tuple[Federation, str]] = {}
+        self._loaded: dict[tuple[Any, Any], tuple[Federation, str, str]] = {}
 
     def job(self, baseline: str | None, setting: Setting, seed: int) -> Job:
         options = dict(setting)
@@ -184,8 +210,8 @@ class _Planner:
             )
             if self._first_defaults:
                 loaded = replace(loaded, plan=loaded.plan.with_first_defaults())
-            self._loaded[which] = loaded, _fingerprint(loaded)
-        federation, fingerprint = self._loaded[which]
+            self._loaded[which] = loaded, *_fingerprints(loaded)
+        federation, fingerprint, running = self._loaded[which]
         holdout = self._holdout
         if holdout is None and (self._ranked or not any(fleet.test for fleet in federation.fleets.values())):
             holdout = HOLDOUT
@@ -203,38 +229,55 @@ class _Planner:
             update={"training": plan.training.model_copy(update={"architecture": None})}
         )
         key = hashlib.sha256(f"{fingerprint} {holdout} ".encode() + unpinned.public_bytes())
-        return Job(baseline, setting, experiment, key.hexdigest()[:24])
+        return Job(baseline, setting, experiment, key.hexdigest()[:24], running)
 
 
-def _fingerprint(federation: Federation) -> str:
-    digest = hashlib.sha256()
+def _fingerprints(federation: Federation) -> tuple[str, str]:
+    """Digests of the data without its running test assets, as every stored key has it, and of those."""
+    known, running = hashlib.sha256(), hashlib.sha256()
     for fleet in federation.fleets.values():
-        for asset in (*fleet.train, *fleet.test):
+        parts = [(known, asset, asset.rul) for asset in fleet.train]
+        parts += [(known, own, own.truth) if own.failed else (running, own, own.rul) for own in fleet.test]
+        for digest, asset, rul in parts:
             digest.update(repr((asset.name, asset.failed)).encode())
-            for column in (asset.age, asset.sensors, asset.regime, asset.rul):
+            for column in (asset.age, asset.sensors, asset.regime, rul):
                 digest.update(column.tobytes())
-    return digest.hexdigest()
+    return known.hexdigest(), running.hexdigest()
 
 
-def _carry_out_all(
-    work: list[Job], folder: Path | None, jobs: int, progress: bool, keep_rows: bool
-) -> dict[str, dict[str, Any]]:
-    experiments = {job.key: job.experiment for job in work}
-    summaries = _finished(folder, experiments) if folder else {}
-    if keep_rows and (stale := [key for key, summary in summaries.items() if SCORED not in summary]):
+def _resumed(work: list[Job], folder: Path, metric: str | None, metrics: OwnMetrics) -> dict[str, Summary]:
+    """The runs of this `work` that the `folder` holds, if they can be scored as it is asked."""
+    summaries = finished_runs(folder, {job.key: job.experiment.plan for job in work})
+    if any(summaries.get(job.key, {}).get(RUNNING, job.running) != job.running for job in work):
+        raise InputError(f"{folder} holds a sweep with other running test assets: choose another folder")
+    if metrics.functions and (stale := [key for key, summary in summaries.items() if SCORED not in summary]):
         raise InputError(
             f"{folder} holds {len(stale)} run(s) made without own metrics, which kept no predictions to "
             "score: leave out metrics, or choose another folder"
         )
-    waiting = {key: own for key, own in experiments.items() if key not in summaries}
-    with progress_bar(f"{len(experiments)} runs", progress) as report:
-        report(len(summaries) / len(experiments))
-        for key, summary in _in_parallel(waiting, jobs, keep_rows):
-            if folder:
-                write_json(folder / "runs" / f"{key}.json", summary)
-            summaries[key] = summary
-            report(len(summaries) / len(experiments))
+    if metric not in metrics.functions:
+        check_stored_metric(folder, summaries, metric)
     return summaries
+
+
+def _carry_out_all(
+    work: list[Job],
+    summaries: dict[str, Summary],
+    folder: Path | None,
+    jobs: int,
+    progress: bool,
+    keep_rows: bool,
+) -> None:
+    """Train the runs that `summaries` lacks, and add them to it."""
+    by_key = {job.key: job for job in work}
+    waiting = {key: job.experiment for key, job in by_key.items() if key not in summaries}
+    with progress_bar(f"{len(by_key)} runs", progress) as report:
+        report(len(summaries) / len(by_key))
+        for key, summary in _in_parallel(waiting, jobs, keep_rows):
+            summaries[key] = summary | {RUNNING: by_key[key].running}
+            if folder:
+                save_run(folder, key, summaries[key])
+            report(len(summaries) / len(by_key))
 
 
 def _in_parallel(
@@ -267,50 +310,6 @@ def _summary(key: str, experiment: Experiment, keep_rows: bool) -> tuple[str, di
     return key, summary
 
 
-def _has_first_defaults(folder: Path | None) -> bool:
-    """Whether the folder's sweep began under the first defaults. It keeps them to the end."""
-    if folder is None or not (folder / MARKER).is_file():
-        return False
-    check_format(folder / MARKER)
-    return "defaults" not in json.loads((folder / MARKER).read_bytes())
-
-
-def _finished(folder: Path, experiments: Mapping[str, Experiment]) -> dict[str, dict[str, Any]]:
-    """The runs that this sweep, or a part of it, already left in the folder."""
-    if not (folder / MARKER).is_file():
-        claim(folder)
-        write_json(folder / MARKER, {"format": FORMAT, "defaults": 2})
-    found = {path.stem: _stored_run(path) for path in (folder / "runs").glob("*.json")}
-    ours = {key: summary for key, summary in found.items() if key in experiments}
-    for key, summary in ours.items():
-        training = experiments[key].plan.training
-        if training.architecture:
-            now, then = map(Architecture.from_text, (training.architecture, summary["architecture"]))
-            if difference := now.difference(then, training=True):
-                raise InputError(
-                    f"{folder} holds runs of a {training.model} with {difference}: choose another folder"
-                )
-    # The line without noise stands at the largest epsilon, so adding a larger one outdates it.
-    if not all(ours and _is_noiseless(found[key]) for key in found.keys() - ours.keys()):
-        raise InputError(
-            f"{folder} holds a sweep with other settings or data: choose another folder, "
-            "or give all of its epsilons and seeds again"
-        )
-    return ours
-
-
-def _stored_run(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise InputError(f"{path} is damaged: remove it, and the sweep makes that run again") from None
-
-
-def _is_noiseless(summary: dict[str, Any]) -> bool:
-    privacy = summary["privacy"]
-    return bool(privacy) and not any(charge["noise_multiplier"] for charge in privacy["charges"])
-
-
 def _row(job: Job, summary: dict[str, Any], metrics: OwnMetrics) -> dict[str, Any]:
     scores = summary["metrics"] or summary["validation"]
     if scores is None:
@@ -325,7 +324,9 @@ def _row(job: Job, summary: dict[str, Any], metrics: OwnMetrics) -> dict[str, An
         **{name: value for name, value in job.setting.items() if name != "epsilon"},
         "model": _label(job.setting.get("model", summary["model"])),
         **scores["mean"],
-        **{f"validation_{name}": value for name, value in held_out.items() if name.endswith("rmse")},
+        **{
+            f"validation_{name}": value for name, value in held_out.items() if f"validation_{name}" in COLUMNS
+        },
         "scored_on": "test" if summary["metrics"] else "validation",
         "guaranteed": privacy.get("guaranteed", False),
         "simulated": summary["simulated"],
@@ -364,24 +365,3 @@ def _all_released(summaries: list[dict[str, Any]]) -> dict[str, Any] | None:
         "runs": len(spent),
         "others": len(summaries) - len(spent),
     }
-
-
-def _write(
-    folder: Path,
-    runs: pd.DataFrame,
-    comparison: Comparison,
-    first: dict[str, Any],
-    released: dict[str, Any] | None,
-) -> None:
-    from securefed.reports.page import image, render
-    from securefed.reports.sweep import epsilon_figure
-
-    write_atomically(folder / "sweep.csv", to_csv(runs).encode())
-    write_atomically(
-        folder / "baselines.csv", to_csv(comparison.baselines.drop(columns="by_client")).encode()
-    )
-    figure = epsilon_figure(comparison, first["title"])
-    for kind in ("png", "pdf"):
-        write_atomically(folder / f"sweep.{kind}", image(figure, kind))
-    report = render("sweep.html", run=first, comparison=comparison, figure=figure, released=released)
-    write_atomically(folder / REPORT, report.encode())

@@ -1,20 +1,38 @@
 """What a sweep's table of runs says: the best settings, their spread, and when joining pays."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from securefed.reports.page import METRIC_NAMES, number
+from securefed.errors import InputError
+from securefed.reports.page import number
+from securefed.rul.metrics import BUILT_IN, COUNTS, Meaning
 
 ALONE = "training alone"
 
 
+def check_metric(metric: object, own: Collection[str]) -> None:
+    """Refuse a `metric` to draw that is neither None, nor a built-in one, nor among the names `own`."""
+    names = list(dict.fromkeys([*(name for name in BUILT_IN if name not in COUNTS), *own]))
+    if metric is not None and not (isinstance(metric, str) and metric in names):
+        raise InputError(f"there is no metric named {metric!r:.80}: choose from {', '.join(names)}")
+
+
 class Comparison:
-    """Fleet options get a panel each and curve options a line. Tuned options compete on validation assets."""
+    """The runs of a sweep, compared by one metric.
+
+    Args:
+        table: a row for each run, with its options and its metrics.
+        fleet_options: the options that get a panel each.
+        curve_options: those that get a line each.
+        tuned_options: those whose values compete on held-out assets, by the default metric.
+        own_metrics: the names of the user's metrics.
+        metric: what is drawn. The default is an RMSE, or CRPS where running assets are scored.
+    """
 
     def __init__(
         self,
@@ -24,25 +42,38 @@ class Comparison:
         curve_options: list[str],
         tuned_options: list[str],
         own_metrics: Sequence[str] = (),
+        metric: str | None = None,
     ) -> None:
-        self.own_metrics = [name for name in own_metrics if name in table]
-        self.fleet_options, self.curve_options, self.tuned_options = (
-            fleet_options,
-            curve_options,
-            tuned_options,
-        )
+        self.fleet_options, self.curve_options = fleet_options, curve_options
         self.options = [*fleet_options, *curve_options, *tuned_options]
-        by_fraction = "fraction_rmse" in table and table["fraction_rmse"].notna().all()
-        self.metric = "fraction_rmse" if by_fraction else "rmse"
-        self.metric_name = METRIC_NAMES[self.metric]
-        self.validation = f"validation_{self.metric}"
         self.baselines = table[table["baseline"].notna()]
         self.runs = table[table["baseline"].isna()].drop(columns="zero_noise", errors="ignore")
+        default = _default_metric(table.drop(columns=list(own_metrics), errors="ignore"))
+        self.metric = metric or default
+        scored = [name for name in self.runs.dropna(axis=1, how="all") if name in (*BUILT_IN, *own_metrics)]
+        if self.metric not in scored:
+            names = ", ".join(name for name in scored if name not in COUNTS)
+            raise InputError(f"no run of this sweep could be scored by {self.metric}, only by {names}")
+        self.own_metrics = [name for name in own_metrics if name in table and name != self.metric]
+        self.metric_name, self.best = (
+            Meaning(self.metric) if self.metric in own_metrics else BUILT_IN[self.metric]
+        )
+        # Whether joining pays is judged by a metric whose better side is known.
+        self.judge = self.metric if self.best in ("lower", "higher") else default
+        self.judge_name = BUILT_IN[self.judge].label
+        self.validation, self.validation_name = f"validation_{default}", BUILT_IN[default].label
         self.ranked = self.validation in table
         if self.ranked:
             score = self._grouped(self.runs, ["epsilon", *self.options])[self.validation].transform("mean")
             rivals = self._grouped(self.runs.assign(score=score), ["epsilon", *fleet_options])
             self.runs = self.runs.assign(rank=rivals["score"].rank(method="dense").astype("Int64"))
+
+    @property
+    def direction(self) -> str:
+        """Which values of the metric are better, in words. It is empty where that is not known."""
+        if isinstance(self.best, float):
+            return f"nearer to {self.best:g} is better"
+        return f"{self.best} is better" if self.best else ""
 
     @staticmethod
     def _grouped(rows: pd.DataFrame, columns: list[str]) -> Any:
@@ -77,8 +108,8 @@ class Comparison:
         return runs[(runs["rank"] == runs.groupby("epsilon")["rank"].transform("min")).fillna(True)]
 
     def spread(self, runs: pd.DataFrame) -> tuple[float, float]:
-        """The mean over runs, and half its 95% confidence interval (zero for one run)."""
-        scores = runs[self.metric]
+        """The mean over the `runs` with the metric, and half its 95% confidence interval (zero for one)."""
+        scores = runs[self.metric].dropna()
         return scores.mean(), _half_interval(scores) if len(scores) > 1 else 0.0
 
     def overview(self) -> list[list[str]]:
@@ -86,7 +117,8 @@ class Comparison:
 
         def row(epsilon: str, name: str, runs: pd.DataFrame) -> list[str]:
             mean, half = self.spread(runs)
-            cells = [epsilon, name, number(mean), f"±{half:.2g}" if half else "", str(len(runs))]
+            count = runs[self.metric].count()
+            cells = [epsilon, name, number(mean) if count else "", f"±{half:.2g}" if half else "", str(count)]
             cells += [number(runs[name].mean(skipna=False)) for name in self.own_metrics]
             if self.ranked:
                 cells += [
@@ -95,15 +127,10 @@ class Comparison:
                 ]
             return cells
 
-        header = [
-            "epsilon",
-            "setting",
-            self.metric_name,
-            "95%",
-            "runs",
-            *self.own_metrics,
-            *(["validation", "rank"] * self.ranked),
-        ]
+        header = ["epsilon", "setting", self.metric_name, "95%", "runs", *self.own_metrics]
+        if self.ranked:
+            is_drawn = self.validation == f"validation_{self.metric}"
+            header += ["validation" if is_drawn else f"validation {self.validation_name}", "rank"]
         rows = [
             row(f"{epsilon:g}", name, runs)
             for epsilon, at_epsilon in self.runs.groupby("epsilon")
@@ -120,7 +147,7 @@ class Comparison:
         """A header, then for all clients and for each: its score alone, and on each line the smallest
         epsilon at which joining beats that.
         """
-        alone = baselines[baselines["baseline"] == ALONE]
+        alone = baselines[baselines["baseline"] == ALONE].dropna(subset=self.judge)
         lines = dict(self.curves(runs[~runs["strategy"].isin(["local", "central"])]))
         if alone.empty or not lines:
             return []
@@ -129,21 +156,32 @@ class Comparison:
         joined = [
             {eps: self._scores(part) for eps, part in line.groupby("epsilon")} for line in lines.values()
         ]
+        sign = 1 if BUILT_IN[self.judge].best == "lower" else -1
         rows = (
             [
                 "all clients" if client is None else client,
                 number(own.mean()),
-                *(_smallest_epsilon(own, line, client) for line in joined),
+                *(_smallest_epsilon(own, line, client, sign) for line in joined),
             ]
             for client, own in self._scores(best).items()
         )
-        return [["client", f"{self.metric_name} alone", *(name or "epsilon" for name in lines)], *rows]
+        return [["client", f"{self.judge_name} alone", *(name or "epsilon" for name in lines)], *rows]
 
     def _scores(self, runs: pd.DataFrame) -> dict[str | None, pd.Series]:
         clients = pd.DataFrame(
-            [{name: own[self.metric] for name, own in run.items()} for run in runs["by_client"]]
+            [{name: own.get(self.judge) for name, own in run.items()} for run in runs["by_client"]],
+            dtype=float,
         )
-        return {None: runs[self.metric], **dict(clients.items())}
+        scores = {None: runs[self.judge], **dict(clients.items())}
+        return {name: own.dropna() for name, own in scores.items() if own.notna().any()}
+
+
+def _default_metric(table: pd.DataFrame) -> str:
+    """Errors are taken on failed assets alone, so where some are running, a gloomy model would win them."""
+    complete = table.dropna(axis=1).columns
+    if "crps" in complete and any(own.get("running") for run in table["by_client"] for own in run.values()):
+        return "crps"
+    return "fraction_rmse" if "fraction_rmse" in complete else "rmse"
 
 
 def _half_interval(scores: pd.Series) -> float:
@@ -152,12 +190,12 @@ def _half_interval(scores: pd.Series) -> float:
 
 
 def _smallest_epsilon(
-    alone: pd.Series, line: dict[Any, dict[str | None, pd.Series]], client: str | None
+    alone: pd.Series, line: dict[Any, dict[str | None, pd.Series]], client: str | None, sign: int
 ) -> str:
     # Under privacy, a holdout may set none of a small client's assets aside.
     joined = {epsilon: scores[client] for epsilon, scores in line.items() if client in scores}
     for epsilon, scores in joined.items():
-        if (gain := alone.mean() - scores.mean()) > 0:
+        if (gain := sign * (alone.mean() - scores.mean())) > 0:
             is_clear = gain > math.hypot(_half_interval(alone), _half_interval(scores))
             name = "only without privacy" if epsilon == math.inf else f"{epsilon:g}"
             return name if is_clear else f"{name}, perhaps by chance"

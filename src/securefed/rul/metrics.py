@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.alarms import FALSE_ALARMS, Alarms
+from securefed.rul.intervals import LEVEL
 from securefed.rul.models.factory import cause_of
 from securefed.rul.outcomes import Lives
 from securefed.rul.plan import Plan
-from securefed.rul.survival import LEVEL, survival_metrics
+from securefed.rul.survival import survival_metrics
 from securefed.rul.targets import Column, life_fraction
 
 # The field caps turbofan labels at 130 cycles for training and at 125 for scoring, and the PHM08 score's

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -18,9 +19,10 @@ from securefed.rul.data.assets import read_assets
 from securefed.rul.estimates import estimates_of
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset
+from securefed.rul.intervals import LEVEL, check_request, with_intervals
 from securefed.rul.models import Model
 from securefed.rul.plan import Plan
-from securefed.rul.targets import Column
+from securefed.rul.targets import Column, label_cap
 from securefed.rul.training import is_own
 
 if TYPE_CHECKING:
@@ -47,33 +49,47 @@ class Predictor:
     def predict(
         self,
         source: pd.DataFrame | Path | str,
-        *,
         every_row: bool = False,
+        level: float = LEVEL,
+        within: float | None = None,
+        *,
         explain: bool = False,
         whole_histories: bool = False,
     ) -> pd.DataFrame:
-        """`asset`, `time` and `rul` at each asset's last row, in the unit of the plan's horizon.
+        """`asset`, `time`, `rul`, `low` and `high` at each asset's last row, in the horizon's unit.
 
-        `source` is a DataFrame, a file or a folder with each asset's history from its first row. `rul` is NaN
-        where sensors are blank or frozen, the record starts in mid-life or the regime is unknown, and a
-        `UserWarning` names the assets and the causes.
+        The numbers are NaN where sensors are blank or frozen, the record starts in mid-life or the regime is
+        unknown, and a `UserWarning` names the assets and the causes.
 
-        `every_row` predicts at all rows. `explain` gives the causes in a column `problem` in place of the
-        warning. `whole_histories` vouches that each record starts when its asset was new.
+        Args:
+            source: a DataFrame, a file or a folder with each asset's history from its first row.
+            every_row: predicts at all rows.
+            level: the chance that the remaining life, capped at the horizon, lies from `low` to `high`. They
+                are NaN for a model without a distribution.
+            within: adds `risk`, the chance of failing within this time. It is at most the horizon.
+            explain: gives the causes in a column `problem`, in place of the warning.
+            whole_histories: vouches that each record starts when its asset was new.
         """
+        if not isinstance(every_row, Integral | np.bool_ | None):  # most likely a level
+            raise InputError(f"every_row must be True or False, not {every_row!r:.40}")
+        check_request(self.plan, level, within)
         assets, _ = read_assets(source, self.plan.data, role="predict")
         examiners = [
             Examiner(self.plan, self.learnt, profile, whole_histories) for profile in self.profiles or [None]
         ]
         examined = [_examine(asset, examiners) for asset in assets]
-        rows = self.table([own.asset for own in examined])[["asset", "time", "rul"]]
+        rows = self._without_intervals([own.asset for own in examined])
         lengths = np.array([len(asset) for asset in assets])
         faults = np.concatenate([own.faults for own in examined])
         doubts = np.array([own.doubt for own in examined], object).repeat(lengths)
         sound = faults == ""
-        rows = rows.assign(rul=rows["rul"].where(sound), problem=np.where(sound, doubts, faults))
+        problems = np.where(sound, doubts, faults)
         if not every_row:
-            rows = rows.iloc[lengths.cumsum() - 1].reset_index(drop=True)
+            last = lengths.cumsum() - 1
+            rows, sound, problems = rows.iloc[last].reset_index(drop=True), sound[last], problems[last]
+        rows = with_intervals(self.plan, rows, level, within)
+        numbers = {name: rows[name].where(sound) for name in ("rul", "low", "high", "risk") if name in rows}
+        rows = rows[["asset", "time"]].assign(**numbers, problem=problems)
         if explain:
             return rows
         if lines := describe_problems(rows, most_causes=MOST_NAMED):
@@ -102,8 +118,12 @@ class Predictor:
         """A prediction for every row of these assets, beside the model's raw output and the truth.
 
         `survived` is how long the asset is known to have lasted from that row on. `location` and `scale` give
-        its `Forecast`, and are NaN for a model without intervals. `outputs` take the place of the model's.
+        its `Forecast`, and are NaN for a model without intervals, as are `low` and `high`, which bound its
+        80% interval. `outputs` take the place of the model's.
         """
+        return with_intervals(self.plan, self._without_intervals(assets, outputs))
+
+    def _without_intervals(self, assets: list[Asset], outputs: list[Column] | None = None) -> pd.DataFrame:
         age = np.concatenate([asset.age for asset in assets])
         given = np.concatenate(outputs or self.model.outputs(self.plan, self.learnt, assets))
         found = estimates_of(self.plan, self.learnt, given, age)
@@ -115,7 +135,7 @@ class Predictor:
                 "time": np.concatenate([asset.stamps for asset in assets]),
                 "age": age,
                 "output": found.output,
-                "rul": found.rul,
+                "rul": np.minimum(found.rul, label_cap(self.plan)),  # a mean may be rounded up
                 "truth": np.concatenate([asset.truth for asset in assets]),
                 "survived": np.concatenate([asset.rul for asset in assets]),
                 "location": found.location,

@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from securefed.rul.intervals import LEVEL, bounds
 from securefed.rul.outcomes import Lives, Outcomes
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column
 
-LEVEL = 0.8  # of the interval that is scored, and that `predict` gives by default
 STEPS = 40  # of the integral over the horizon
 MOST_CELLS = 200_000  # rows times steps that are held at once
 
@@ -84,10 +84,10 @@ def interval_calibration(
     outcomes, table = Outcomes.of(plan, rows, ends=True), []
     weights = outcomes.weights(outcomes.cap)
     if outcomes.forecast is not None and weights.any():
-        risk = outcomes.forecast.risk(outcomes.cap)
+        risk = outcomes.forecast.risk
         for level in levels:
-            tail = (1 - level) / 2
-            chance = 1 - np.minimum(risk, tail) - tail * (risk > 1 - tail)
+            low, high = bounds(outcomes.forecast, outcomes.rul, level)
+            chance = np.where(high < outcomes.cap, risk(high), 1) - risk(low)
             table.append((level, np.average(chance, weights=weights), _interval(outcomes, level)["coverage"]))
     return pd.DataFrame(table, columns=["level", "predicted", "observed"], dtype=float)
 
@@ -96,7 +96,7 @@ def _interval(outcomes: Outcomes, level: float) -> dict[str, float]:
     weights = outcomes.weights(outcomes.cap)
     if outcomes.forecast is None or not weights.any():
         return {}
-    low, high = outcomes.forecast.interval(level)
+    low, high = bounds(outcomes.forecast, outcomes.rul, level)
     truth = np.minimum(outcomes.survived, outcomes.cap)
     return {
         "coverage": np.average((low <= truth) & (truth <= high), weights=weights),
