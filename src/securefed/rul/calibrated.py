@@ -5,7 +5,6 @@ from itertools import compress
 from typing import Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
@@ -25,14 +24,19 @@ CALIBRATION_WORK = 0.02  # as a share of the progress
 
 @runtime_checkable
 class SelfScoring(Protocol):
-    """A model's learner that gives its outputs on its own assets, and so needs no trial training."""
+    """A model that judges the assets that it trained on, and so needs no trial training.
 
-    def outputs_at(self, rows: Sequence[NDArray[np.intp]]) -> list[Column]:
-        """Once it is done, what `Model.outputs` would give at these `rows` of each of its assets.
+    Without differential privacy an asset's outputs come from weights that did not train on it. With it, they
+    depend on that asset and the totals alone, and never raise an error.
+    """
 
-        Without differential privacy they come from weights that did not train on that asset. With it, they
-        depend on that asset and the totals alone, and never raise an error.
-        """
+    def at_landmarks(self, learner: Trainer) -> tuple[Landmarks, list[Column]]:
+        """The landmarks of a finished `learner`'s assets, and each asset's outputs at them."""
+
+    def unseen(
+        self, plan: Plan, learnt: Tensors, learner: Trainer, assets: Sequence[Asset]
+    ) -> tuple[list[Asset], list[Column]]:
+        """Those of the `learner`'s `assets` that some of its weights did not train on, and their outputs."""
 
 
 class Calibrated(Staged):
@@ -73,7 +77,7 @@ class Calibrated(Staged):
     @property
     def _needs_trial(self) -> bool:
         plan = self._plan
-        has_unseen = plan.training.validation or isinstance(self.fitting, SelfScoring)
+        has_unseen = plan.training.validation or isinstance(self._model, SelfScoring)
         return plan.training.intervals and not (plan.privacy or has_unseen)
 
     def _after_training(self, _: Tensors) -> Trainer:
@@ -85,9 +89,8 @@ class Calibrated(Staged):
         return Staged(self._trial, lambda _: self._calibration)
 
     def _observe(self) -> tuple[Landmarks, list[Column]]:
-        if isinstance(fitting := self.fitting, SelfScoring):
-            landmarks = Landmarks.of(self._plan, self._assets)
-            return landmarks, fitting.outputs_at(list(landmarks.row))
+        if isinstance(self._model, SelfScoring):
+            return self._model.at_landmarks(self.fitting)
         assets, outputs = (self._assets, self._private_outputs()) if self._plan.privacy else self.unseen()
         landmarks = Landmarks.of(self._plan, assets)
         return landmarks, [own[rows] for own, rows in zip(outputs, landmarks.row, strict=True)]
@@ -109,8 +112,8 @@ class Calibrated(Staged):
         plan, assets, fitting = self._plan, list(self._assets), self.fitting
         if plan.privacy:
             return [], []
-        if isinstance(fitting, SelfScoring):
-            return assets, fitting.outputs_at([np.arange(len(asset)) for asset in assets])
+        if isinstance(self._model, SelfScoring):
+            return self._model.unseen(plan, self.training.export(), fitting, assets)
         if self._trial:
             unseen, learner = list(compress(assets, held_out(plan, assets))), self._trial
         elif plan.training.validation:

@@ -37,6 +37,15 @@ def held_out(plan: Plan, assets: Sequence[Asset]) -> Mask:
     return aside
 
 
+def folds_of(plan: Plan, client: str, assets: Sequence[Asset], folds: int) -> NDArray[np.intp]:
+    """Each asset's fold, counted from 0. It is -1 with differential privacy, and for a run's only asset."""
+    if plan.privacy or plan.senders == len(assets) == 1:
+        return np.full(len(assets), -1)
+    # Each site begins at another fold, so that sites of one asset do not all fall into the same.
+    first = next((index for index, member in enumerate(plan.clients) if member.name == client), 0)
+    return (first + lots_of(plan, assets).argsort().argsort()) % folds
+
+
 def all_but(assets: Sequence[Asset], aside: Mask) -> list[Asset]:
     """The assets that are not set `aside`. If there are none, a stand-in that adds zero to every sum."""
     return list(compress(assets, ~aside)) or [unlabelled(assets[0])]

@@ -40,18 +40,28 @@ class Landmarks:
         age, duration, survived = np.empty((3, *row.shape))
         cap, failed = label_cap(plan), np.empty(row.shape, bool)
         for index, asset in enumerate(assets):
-            gaps = np.diff(asset.age)
-            step = gaps[gaps > 0].min(initial=LONGEST_STEP * cap)
-            edges = _edges(asset.age[0], asset.age[-1] + step, cap)
-            times = (edges[:-1] + edges[1:]) / 2
-            row[index] = rows = asset.age.searchsorted(times, "right") - 1
-            age[index], duration[index], failed[index] = asset.age[rows], np.diff(edges) / cap, asset.failed
-            # A row holds until the next one. In a regular record no whole step passes before then.
-            survived[index] = np.maximum(asset.rul[rows] - (times - age[index]) // step * step, 0)
+            rows, waited, duration[index] = spread_in_time(asset, cap, MOMENTS)
+            row[index], age[index], failed[index] = rows, asset.age[rows], asset.failed
+            survived[index] = np.maximum(asset.rul[rows] - waited, 0)
         return cls(row, age, duration, survived, failed)
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The landmarks of all the assets in `parts`."""
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
-def _edges(start: float, end: float, cap: float) -> Column:
-    """The last `cap` gets at least half of the moments, so that no failure slips between two of them."""
+
+def spread_in_time(asset: Asset, cap: float, count: int) -> tuple[NDArray[np.intp], Column, Column]:
+    """For `count` moments: the latest row, the time since it, and the time in caps that each stands for.
+
+    The last `cap` gets at least half of the moments, so that no failure slips between two of them.
+    """
+    gaps = np.diff(asset.age)
+    step = gaps[gaps > 0].min(initial=LONGEST_STEP * cap)
+    start, end = asset.age[0], asset.age[-1] + step
     middle = max(end - cap, (start + end) / 2)
-    return np.interp(np.arange(MOMENTS + 1), [0, MOMENTS // 2, MOMENTS], [start, middle, end])
+    edges = np.interp(np.arange(count + 1), [0, count // 2, count], [start, middle, end])
+    times = (edges[:-1] + edges[1:]) / 2
+    rows = asset.age.searchsorted(times, "right") - 1
+    # A row holds until the next one. In a regular record no whole step passes before then.
+    return rows, (times - asset.age[rows]) // step * step, np.diff(edges) / cap

@@ -1,7 +1,7 @@
 """The plan: the public description of a run, which all parties share."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import Field, ValidationInfo, field_validator
@@ -12,6 +12,9 @@ from securefed.learning.configuration import Configuration
 from securefed.learning.settings import Table
 from securefed.protocol.manifest import MAX_CLIENTS, Manifest
 from securefed.rul.training import OWN, SETTINGS_OF_MODEL, Training, foreign_settings
+
+# A typical reading and its spread
+Reference = tuple[Annotated[float, Field(ge=-1e100, le=1e100)], Annotated[float, Field(gt=0, le=1e100)]]
 
 
 class Data(Table):
@@ -33,6 +36,7 @@ class Data(Table):
     failed: str | None = None
     simulated: bool = False
     credit: str | None = None
+    reference: dict[str, Reference | tuple[Reference, ...]] | None = None  # by sensor, or by regime too
 
     @field_validator("bins")
     @classmethod

@@ -57,7 +57,7 @@ class FleetTask(Task[Plan, Asset, Predictor]):
             self.configuration,
             assets,
             budget,
-            lambda features, left: self.model.learner(task, features, left),
+            lambda compute, left: self.model.learner(task, compute, left),
         )
 
     def unseen(self) -> pd.DataFrame:

@@ -11,6 +11,7 @@ OWN, WINDOWED = "an own model", "an own model with a window"
 _OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"} | {"intervals"}
 # Beside those that all models have
 SETTINGS_OF_MODEL = {
+    "lifetime": {*_OPTIMISER, "hidden", "rows"},
     "trend": {*_OPTIMISER, "hidden", "rows"},
     "mlp": {*_OPTIMISER, "hidden", "rows"},
     "lstm": {*_OPTIMISER, "hidden"},
@@ -34,7 +35,7 @@ class Training(TreeSettings):
 
     model: str = option(
         "trend",
-        "trend, lstm, convgru, mlp, gbdt; a baseline: km, cox, forest; or your own: package.module:factory.",
+        "lifetime, trend, lstm, convgru, mlp, gbdt; a baseline: km, cox, forest; or package.module:factory.",
     )
     strategy: Literal["fedavg", "fedper", "fedprox", "fedadam", "local", "central"] = option(
         "fedavg",
@@ -42,7 +43,7 @@ class Training(TreeSettings):
     )
     target: Literal["rul", "fraction"] = option("rul", "The remaining life, or its share of the whole life.")
     label_cap: float | None = option(None, "The largest RUL to learn and predict, if not the horizon.", gt=0)
-    features: str = option("trend", "trend, own, fleet or thesis.")
+    features: str = option("trend", "levels, wear, trend, own, fleet or thesis.")
     rows: int = option(48, "Rows or windows drawn from each asset in a step.", ge=1, le=4096)
     hidden: int = option(32, "The width of a network.", ge=1, le=4096)
     window: int | None = option(None, "An own model sees windows of this many rows.", ge=1, le=4096)

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.learning.union import MAX_CODES
 from securefed.rul.plan import Data
 
 
@@ -24,6 +26,12 @@ def regime_codes(settings: Sequence[NDArray[Any]], data: Data, rows: int) -> NDA
         else:
             codes = codes * np.uint64(0x9E3779B97F4A7C15) + values
     return (codes & np.uint64(2**63 - 1)).astype(np.int64)
+
+
+def numbered_regimes(data: Data) -> int | None:
+    """How many regimes there are, if the plan's bins number them all and they are not too many to list."""
+    count = math.prod(len(edges) + 1 for edges in data.bins.values())
+    return count if set(data.regime) == set(data.bins) and count <= MAX_CODES else None
 
 
 def label_hashes(labels: Sequence[str]) -> NDArray[np.uint64]:

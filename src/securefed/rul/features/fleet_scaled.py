@@ -1,6 +1,5 @@
 """Sensor readings as z-scores within each operating regime, by statistics of all clients' fleets."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from securefed.learning import union
 from securefed.learning.moments import Moments
 from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Vector
+from securefed.rul.data.regimes import numbered_regimes
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 
@@ -20,12 +20,10 @@ LIMIT = 8.0
 
 def fleet_moments(plan: Plan, assets: Sequence[Asset]) -> Moments:
     """Each sensor's `mean` and `deviation`, in a row of its own for each regime."""
-    data = plan.data
     sensors = np.concatenate([asset.sensors for asset in assets])
     codes = np.concatenate([asset.regime for asset in assets])
-    combinations = math.prod(len(edges) + 1 for edges in data.bins.values())
-    if set(data.regime) == set(data.bins) and combinations <= union.MAX_CODES:
-        return Moments(sensors, codes, combinations)  # the plan numbers the regimes
+    if count := numbered_regimes(plan.data):
+        return Moments(sensors, codes, count)
     return _ListedMoments(sensors, codes)
 
 
@@ -52,23 +50,25 @@ class _ListedMoments(Moments):
     def restore(self, state: bytes) -> None:
         super().restore(state)
         if self._found:
-            self._group, listed = _rows_of(self._codes, self._found)
             self._groups = len(self._found[REGIMES if REGIMES in self._found else "mean"])
+            self._group, listed = rows_of_regimes(self._codes, self._found, self._groups)
             # A client that missed the first sum may have a regime that is not listed.
             self._values = np.where(listed[:, None], self._sensors, np.nan)
 
 
-def _rows_of(codes: NDArray[np.int64], fitted: Tensors) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """Each regime's row in the statistics, and whether it has one."""
+def rows_of_regimes(
+    codes: NDArray[np.int64], fitted: Tensors, count: int
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Each regime's row in statistics of `count` rows, and whether it has one."""
     if REGIMES not in fitted:  # the plan numbers the regimes, or format 1 folded their codes into its rows
-        return codes % len(fitted["mean"]), np.ones(len(codes), bool)
-    rows = np.minimum(fitted[REGIMES].searchsorted(codes), len(fitted[REGIMES]) - 1)
+        return codes % count, np.ones(len(codes), bool)
+    rows = np.minimum(fitted[REGIMES].searchsorted(codes), count - 1)
     return rows, fitted[REGIMES][rows] == codes
 
 
 def _statistics_of(asset: Asset, fitted: Tensors) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The means and the deviations for each row. Both are zero in a regime that training never met."""
-    rows, listed = _rows_of(asset.regime, fitted)
+    rows, listed = rows_of_regimes(asset.regime, fitted, len(fitted["mean"]))
     return fitted["mean"][rows] * listed[:, None], fitted["deviation"][rows] * listed[:, None]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.trainer import Tensors, Trainer
-from securefed.rul.features.pipelines import Features
+from securefed.rul.features.pipelines import Compute
 from securefed.rul.fleet import Asset
 from securefed.rul.models.factory import ModelOption, factory_of
 from securefed.rul.plan import Plan
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_WEIGHTS = 2**25
 MODULES = {
+    "lifetime": "lifetime",
     "trend": "trend",
     "lstm": "lstm",
     "convgru": "convgru",
@@ -39,8 +40,8 @@ class Model(Protocol):
     def check(self, task: "FleetTask") -> None:
         """Refuse a client's task that the model cannot train. It comes before any secure sum."""
 
-    def learner(self, task: "FleetTask", features: list[Features], budget: Budget | None) -> Trainer:
-        """The learner of the task's assets, given each one's `features` and the `budget` that they left."""
+    def learner(self, task: "FleetTask", compute: Compute, budget: Budget | None) -> Trainer:
+        """The learner of the task's assets, given how to `compute` features and the `budget` left."""
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
         """What the model gives at every row of each asset, from that row and earlier ones.

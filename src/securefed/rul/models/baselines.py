@@ -15,7 +15,7 @@ from securefed.learning.trainer import Tensors, Trainer
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.protocol.learner import Vector
 from securefed.quiet import ignoring_warnings
-from securefed.rul.features.pipelines import Features, pipeline_of
+from securefed.rul.features.pipelines import Compute, Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models.gbdt import rows_of, tree_outputs
 from securefed.rul.plan import Plan
@@ -55,8 +55,8 @@ class Baseline:
             name = task.configuration.training.model
             raise InputError(f"{name} needs an asset that failed, and {task.client!r} has none")
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
-        return Findings(self.fit(task.configuration, list(task.assets), features))
+    def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
+        return Findings(self.fit(task.configuration, list(task.assets), list(map(compute, task.assets))))
 
 
 def _fit_km(plan: Plan, assets: list[Asset], features: list[Features]) -> Tensors:

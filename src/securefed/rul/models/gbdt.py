@@ -11,7 +11,7 @@ from securefed.learning.trainer import Tensors, Trainer
 from securefed.learning.trees.boosting import LabelledRows
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.learning.trees.learners import check_tree_settings, tree_learner
-from securefed.rul.features.pipelines import Features, pipeline_of
+from securefed.rul.features.pipelines import Compute, Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
@@ -77,12 +77,11 @@ class BoostedTrees:
     def check(self, task: FleetTask) -> None:
         pass
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
+    def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
         plan, rules = task.configuration, task.configuration.aggregation
         is_steady = plan.senders == 1 or (not rules.dropouts and rules.cohorts == 1)
-        return tree_learner(
-            rows_of(plan, list(task.assets), features), plan.training, budget, subtract=is_steady
-        )
+        rows = rows_of(plan, list(task.assets), list(map(compute, task.assets)))
+        return tree_learner(rows, plan.training, budget, subtract=is_steady)
 
     outputs = staticmethod(tree_outputs)
 

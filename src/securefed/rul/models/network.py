@@ -15,7 +15,7 @@ from securefed.learning.examples import Examples, Rows, Sequences
 from securefed.learning.network import Objective
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors, Trainer
-from securefed.rul.features.pipelines import Features, pipeline_of
+from securefed.rul.features.pipelines import Compute, Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
@@ -64,10 +64,9 @@ class Network:
         if task.start:
             self._started(task)
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> Trainer:
-        return network_learner(
-            self._objective(task, features), task.configuration.training, budget, task.noise
-        )
+    def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
+        objective = self._objective(task, list(map(compute, task.assets)))
+        return network_learner(objective, task.configuration.training, budget, task.noise)
 
     def inputs(self, plan: Plan, features: Features) -> Tensor:
         """What the module takes for one asset: [rows, features], or [rows, window, features]."""

@@ -19,7 +19,7 @@ from securefed.learning.network import NetworkLearner
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors
 from securefed.rul.adequacy import client_clip
-from securefed.rul.features.pipelines import Features, pipeline_of
+from securefed.rul.features.pipelines import Compute, Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import MAX_WEIGHTS
 from securefed.rul.models.architecture import Architecture, made_up
@@ -120,7 +120,8 @@ class OwnNetwork(Network):
                 f"fedper finds no last layer in {self.factory.name}: name the personal part head"
             )
 
-    def learner(self, task: FleetTask, features: list[Features], budget: Budget | None) -> NetworkLearner:
+    def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> NetworkLearner:
+        features = list(map(compute, task.assets))
         if not (budget and pipeline_of(task.configuration).statistics):
             return self._tried_learner(task, features, budget)
         # The client has joined, and an error would tell of its data. So the trial is the one that it passed.

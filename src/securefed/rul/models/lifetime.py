@@ -1,0 +1,196 @@
+"""The default model: small networks that give a distribution of the remaining life."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu, softplus
+
+from securefed.learning.budget import Budget
+from securefed.learning.examples import Rows
+from securefed.learning.network import NetworkLearner, Objective
+from securefed.learning.strategies import network_learner
+from securefed.learning.trainer import Tensors, Trainer
+from securefed.rul.adequacy import client_clip
+from securefed.rul.features.pipelines import Compute
+from securefed.rul.features.readings import with_held_rows
+from securefed.rul.features.references import has_references
+from securefed.rul.fleet import Asset
+from securefed.rul.forecast import offset_at
+from securefed.rul.held_out import folds_of
+from securefed.rul.landmarks import Landmarks, spread_in_time
+from securefed.rul.models.network import Network
+from securefed.rul.plan import Plan
+from securefed.rul.targets import Column, label_cap
+from securefed.rul.task import FleetTask
+
+MEMBERS = 4  # without differential privacy, each of which leaves out one fold of the assets
+SEEN_SHARE = 0.0
+MOST_MOMENTS = 200  # of an asset, kept for training
+MOST_WEIGHT = 8.0  # in label caps: a longer record weighs no more
+CLIENT_ROUNDS, CLIENT_JITTER = 50, 0.04
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The constants of a network. The gains decide how a clipped gradient is shared among the layers."""
+
+    location: float = -0.3  # before any training
+    drift_slope: float = -0.25  # more drift means less life
+    log_scale: float = -1.5
+    scale_slope: float = 0.0
+    body_deviation: float = 0.1
+    mix_deviation: float = 0.3
+    mix_gain: float = 1.0
+    doubt_gain: float = 0.3
+    linear_gain: float = 0.3
+    head_gain: float = 1.0
+    tempering: float = 0.5  # the power of its scale by which a row weighs
+
+
+EXACT = Recipe()
+PRIVATE = Recipe(
+    body_deviation=0.15, mix_deviation=1.0, mix_gain=0.3, doubt_gain=0.05, linear_gain=0.2, head_gain=0.3
+)
+
+
+class Lifetime(nn.Module):
+    """Maps rows of `width` features to [..., members, 2]: each member's location and log scale.
+
+    A member adds one hidden layer and a linear term to a fixed first guess. Its head has four numbers, which
+    rescale and shift the location, and make the log scale a line in it.
+    """
+
+    def __init__(self, plan: Plan, width: int) -> None:
+        super().__init__()
+        self.recipe = recipe = PRIVATE if plan.privacy else EXACT
+        members, hidden = 1 if plan.privacy else MEMBERS, plan.training.hidden
+        self.body = nn.Linear(width, members * hidden)
+        self.linear = nn.Linear(width, members, bias=False)
+        self.mix = nn.Parameter(torch.zeros(2, members, 1, hidden))
+        nn.init.normal_(self.mix[0], std=recipe.mix_deviation / hidden**0.5)
+        self.head = nn.Parameter(torch.zeros(4, members))
+        nn.init.normal_(self.body.weight, std=recipe.body_deviation)
+        nn.init.normal_(self.body.bias, std=0.4)
+        nn.init.zeros_(self.linear.weight)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        recipe = self.recipe
+        # One product with blocks on the diagonal is faster than one for each member.
+        blocks = self.mix * torch.eye(self.mix.shape[1], device=rows.device)[..., None]
+        mixed, doubt = linear(silu(self.body(rows)), blocks.flatten(2).flatten(0, 1)).chunk(2, -1)
+        score = recipe.drift_slope * rows[..., :1] + recipe.linear_gain * self.linear(rows)
+        score = score + recipe.mix_gain * mixed
+        gain, shift, widening, slope = (recipe.head_gain * self.head).unbind()
+        location = recipe.location + shift + (1 + 0.3 * gain) * score
+        log_scale = recipe.log_scale + widening + (recipe.scale_slope + slope) * location.clamp(-3, 1)
+        log_scale = log_scale + recipe.doubt_gain * doubt
+        return torch.stack([location, log_scale.clamp(-5, 1)], -1)
+
+
+def censored_likelihood(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Each asset's weighted mean of the negative log likelihood, over its rows and the members.
+
+    A row's targets are as `_targets` gives them. Rows weigh by a power of their scale (Seitzer et al., 2022),
+    or those just before a failure would take up the whole network.
+    """
+    location, log_scale = outputs.unbind(-1)
+    survived, now, failed, weight, fold = targets[..., None].unbind(-2)
+    sharpness = (-log_scale).exp()
+    then = (survived - location) * sharpness
+    losses = softplus(then) - softplus((now - location) * sharpness) + failed * (softplus(-then) + log_scale)
+    is_taught = fold != torch.arange(outputs.shape[-2], device=fold.device)
+    return (losses * (weight * is_taught * (EXACT.tempering * log_scale.detach()).exp())).mean((-1, -2))
+
+
+class Moments(Rows):
+    """A client's assets at moments that are spread over their time, with their features at the landmarks."""
+
+    def __init__(self, task: FleetTask, compute: Compute) -> None:
+        plan, inputs, targets, landmarks = task.configuration, [], [], []
+        self.folds = folds_of(plan, task.client, task.assets, MEMBERS)
+        self.at_landmarks = []
+        for asset, fold in zip(task.assets, self.folds, strict=True):
+            held, _ = with_held_rows(asset, plan.data.horizon)
+            features = torch.from_numpy(compute(held))
+            rows, _, duration = spread_in_time(held, label_cap(plan), min(MOST_MOMENTS, 2 * len(held)))
+            landmarks.append(Landmarks.of(plan, [held]))
+            self.at_landmarks.append(features[landmarks[-1].row[0]])
+            inputs.append(features[rows])
+            targets.append(_targets(plan, held, rows, duration, fold))
+        self.landmarks = Landmarks.joined(landmarks)
+        super().__init__([asset.name for asset in task.assets], inputs, targets, plan.training.rows)
+
+
+def _targets(plan: Plan, asset: Asset, rows: NDArray[np.intp], duration: Column, fold: int) -> Tensor:
+    """For each of the `rows`: the time survived and no time at all, both as `Forecast` transforms them;
+    whether the asset failed then; the row's weight; and the member that must not learn from it.
+    """
+    survived, offset = asset.rul[rows] / label_cap(plan), offset_at(plan, asset.age[rows])
+    failed, weight = np.full(len(rows), asset.failed), duration / duration.mean()
+    if plan.training.target == "rul":
+        failed, survived = failed & (survived < 1), np.minimum(survived, 1)
+        weight *= min(duration.sum(), MOST_WEIGHT)
+    weight[np.isnan(survived)] = 0
+    logarithms = np.log(np.nan_to_num(survived) + offset), np.log(offset)
+    columns = np.column_stack([*logarithms, failed, weight, np.full(len(rows), fold)])
+    return torch.from_numpy(columns.astype(np.float32))
+
+
+class LifetimeNetwork(Network):
+    """The model `lifetime`. Each asset is judged by the member that did not train on it."""
+
+    def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
+        plan, examples = task.configuration, Moments(task, compute)
+        objective = Objective(
+            task.client, self._started(task), self.losses, examples, self.personal(plan), separable=True
+        )
+        return network_learner(objective, plan.training, budget, task.noise)
+
+    def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
+        return [members.mean(axis=1) for members in super().outputs(plan, learnt, assets)]
+
+    def at_landmarks(self, learner: Trainer) -> tuple[Landmarks, list[Column]]:
+        assert isinstance(learner, NetworkLearner)
+        module, moments = learner.module_at(learner.checkpoint()).cpu(), _moments_of(learner)
+        with torch.no_grad():
+            outputs = [module(features).double().numpy() for features in moments.at_landmarks]
+        return moments.landmarks, [
+            own.mean(axis=1) if fold < 0 else own[:, fold] + SEEN_SHARE * (own.mean(axis=1) - own[:, fold])
+            for own, fold in zip(outputs, moments.folds, strict=True)
+        ]
+
+    def unseen(
+        self, plan: Plan, learnt: Tensors, learner: Trainer, assets: Sequence[Asset]
+    ) -> tuple[list[Asset], list[Column]]:
+        folds = _moments_of(learner).folds
+        unseen = [asset for asset, fold in zip(assets, folds, strict=True) if fold >= 0]
+        outputs = super().outputs(plan, learnt, unseen)
+        return unseen, [own[:, fold] for own, fold in zip(outputs, folds[folds >= 0], strict=True)]
+
+
+def _moments_of(learner: Trainer) -> Moments:
+    assert isinstance(learner, NetworkLearner)
+    assert isinstance(learner.objective.examples, Moments)
+    return learner.objective.examples
+
+
+def defaults(plan: Plan) -> dict[str, Any]:
+    """The options that `lifetime` takes where the plan leaves them open."""
+    common: dict[str, Any] = {"features": "levels" if has_references(plan) else "wear", "average": 0.3}
+    if plan.privacy and plan.privacy.unit == "asset":
+        steps = {"rounds": 100, "learning_rate": 0.04, "momentum": 0.7, "clip": 0.2}
+        return common | steps | {"hidden": 12, "rows": 16, "average": 0.4}
+    if plan.privacy:
+        clip = client_clip(plan, CLIENT_ROUNDS, CLIENT_JITTER)
+        steps = {"rounds": CLIENT_ROUNDS, "clip": clip, "learning_rate": 0.1, "momentum": 0.5}
+        return common | steps | {"hidden": 12, "rows": 16, "batch_size": 32, "local_epochs": 2}
+    steps = {"rounds": 300, "learning_rate": 0.025, "weight_decay": 0.05, "local_epochs": 0}
+    return common | steps | {"hidden": 16, "rows": 8, "batch_size": 256}
+
+
+LIFETIME = LifetimeNetwork(Lifetime, defaults, rowwise=True, losses=censored_likelihood)
