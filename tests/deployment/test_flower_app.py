@@ -1,5 +1,6 @@
 """The ServerApp and ClientApp builders."""
 
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from stock_flower import stock_flower
 import securefed
 from securefed.crypto.identity import Identity
 from securefed.deployment.apps import client_app
+from securefed.deployment.join import join
 from securefed.protocol.transcript import Transcript
 from securefed.transport.flower import adapter, envelope
 
@@ -18,6 +20,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "flower_app"
 
 def test_the_example_runs_under_flwr_run_on_three_stock_supernodes(tmp_path):
     deployment = Deployment(tmp_path, rounds=1)
+    del deployment.tables["coordinator"]
+    deployment.write_plan(rounds=1)
     nodes = [f'site="{tmp_path / name}" plan="{deployment.plan}"' for name in deployment.names]
     with stock_flower(tmp_path, nodes) as run:
         log = run(EXAMPLE, f'plan="{deployment.plan}" out="{tmp_path / "run"}"')
@@ -25,6 +29,11 @@ def test_the_example_runs_under_flwr_run_on_three_stock_supernodes(tmp_path):
     expected = securefed.run(deployment.plan)
     for name in deployment.names:
         assert same_tensors(deployment.model(name), expected.predictors[name].learnt)
+        # No reply has waited for the evidence, and `join` adds it without a coordinator.
+        stored = deployment.folder(name) / "result.json"
+        assert json.loads(stored.read_text())["evidence"] == {}
+        join(deployment.plan, tmp_path / name)
+        assert json.loads(stored.read_text())["evidence"] == {name: expected.evidence[name]}
 
 
 def test_the_client_app_keeps_the_text_of_a_failure_at_the_site(tmp_path, caplog):

@@ -13,5 +13,5 @@ def test_notes_of_one_kind_become_one_line_whatever_the_names():
     ]
     groups = group_notes(notes, {"a", "b", "b: 2", "c"})
     assert [[notes.index(note) for note in group.notes] for group in groups] == [[0, 2], [1, 3], [4], [5, 6]]
-    assert groups[1].line == "a: left out 'site', which holds no numbers, and 1 more like it"
+    assert groups[1].line == "a: left out 'site', which holds no numbers (and 1 more like it)"
     assert groups[2].line == notes[4]

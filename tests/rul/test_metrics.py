@@ -119,14 +119,14 @@ def test_crps_is_the_integral_and_a_points_is_its_capped_error():
         risk, truth = forecast_of(rows[row : row + 1]).risk, min(rows["truth"][row], CAP)
         return quad(lambda time: (risk(time)[0] - (time > truth)) ** 2, 0, CAP, points=[truth])[0]
 
-    losses = crps_by_asset(PLAN, rows)
+    losses = crps_by_asset(outcomes.Outcomes.of(PLAN, rows))
     assert losses.tolist() == pytest.approx([integral(row) for row in range(20)], abs=0.02)
     assert losses.mean() == pytest.approx(metrics_of(PLAN, rows)["crps"])
     point = metrics_of(PLAN, rows.assign(location=NAN, scale=NAN))
     assert point["crps"] == pytest.approx((rows["rul"] - rows["truth"].clip(upper=CAP)).abs().mean())
     assert {"concordance", "brier"} <= point.keys()
     assert not point.keys() & {"coverage", "width", "auc", "expected_over_real"}
-    halves = crps_by_asset(PLAN, rows, lambda age, within: np.full_like(age + within, 0.5))
+    halves = crps_by_asset(outcomes.Outcomes.of(PLAN, rows), lambda within: np.full_like(within, 0.5))
     assert halves.tolist() == pytest.approx([CAP / 4] * 20)
 
 

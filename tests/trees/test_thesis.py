@@ -181,7 +181,7 @@ def test_what_cannot_work_is_refused_before_training(options, reason):
 @pytest.mark.parametrize("model", ["cox", "forest"])
 def test_a_baseline_that_needs_a_failure_says_so(model):
     with pytest.raises(InputError, match="needs an asset that failed"):
-        securefed.run(FEDERATION, model=model, strategy="local", censor=20)
+        prepare(FEDERATION, model=model, strategy="local", censor=20).learners()
 
 
 def test_kaplan_meier_gives_the_restricted_mean_life():

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from securefed.cli.options import OwnModelOption
+from securefed.cli.options import NoEvidenceOption, OwnModelOption
 from securefed.cli.output import show_result
 from securefed.errors import InputError
 
@@ -86,12 +86,24 @@ def join(
         Path | None, typer.Option(help="The earlier run's folder or shared model that the plan pins.")
     ] = None,
     model: OwnModelOption = None,
+    no_evidence: NoEvidenceOption = False,
 ) -> None:
     """Take part in a run as one site. After a crash, the same command resumes it."""
     _quieten_flower()
     from securefed.deployment.join import join
 
-    show_result(join(plan, site, out=out, coordinator=address, start=start, model=model, say=_say))
+    show_result(
+        join(
+            plan,
+            site,
+            out=out,
+            coordinator=address,
+            start=start,
+            model=model,
+            evidence=not no_evidence,
+            say=_say,
+        )
+    )
 
 
 def status(

@@ -20,6 +20,9 @@ OutOption = Annotated[Path | None, typer.Option(help="Folder to write. By defaul
 OwnModelOption = Annotated[
     str | None, typer.Option(help="Your copy of the plan's own model, as package.module:factory.")
 ]
+NoEvidenceOption = Annotated[
+    bool, typer.Option("--no-evidence", help="Do not train each site alone to see whether joining paid.")
+]
 
 
 def _options_of(table: type[Signable]) -> dict[str, tuple[type, str]]:

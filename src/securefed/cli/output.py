@@ -11,6 +11,14 @@ from rich.table import Table
 if TYPE_CHECKING:
     from securefed.experiments.result import Result
 
+# The metrics that fit a terminal: the errors for each target, and those that count running assets
+ERRORS = {
+    "rul": ("rmse", "rmse_capped", "mae", "score", "assets"),
+    "fraction": ("fraction_rmse", "fraction_loss", "rmse", "mae", "assets"),
+}
+SURVIVAL = ("crps", "concordance", "coverage", "width", "warning_time")
+MOST_VERDICTS = 12
+
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
@@ -23,19 +31,27 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]])
 
 
 def show_result(result: "Result") -> None:
-    from securefed.reports.page import METRIC_NAMES, number
+    """Print a run's metrics and notes. The verdict and the warnings come last, where they stay in view."""
+    from securefed.reports.notes import group_notes
+    from securefed.reports.scores import evidence_table, metric_tables, scored_on
+    from securefed.rul.evidence import headline
 
     summary = result.summary()
     title = f"{summary['title']}: {summary['model']}, {summary['strategy']}"
-    for kind, metrics in (("test assets", result.metrics), ("held-out training assets", result.validation)):
-        if metrics:
-            keys = list(next(iter(metrics["groups"].values())))
-            if "fraction_rmse" in keys:  # all seven columns would not fit a terminal
-                keys = ["fraction_rmse", "fraction_loss", "rmse", "mae", "assets"]
-            named = [*metrics["groups"].items(), ("mean", metrics["mean"])]
-            rows = ([name, *(number(own[key]) if key in own else "" for key in keys)] for name, own in named)
-            show_table(f"{title}, on the {kind}", ["", *(METRIC_NAMES.get(key, key) for key in keys)], rows)
-    for fleet_note in result.notes:
-        typer.echo(fleet_note)
+    survival = metric_tables(summary, SURVIVAL)
+    for kind, table in metric_tables(summary, ERRORS[result.plan.training.target]).items():
+        show_table(f"{title}, on the {kind}", *table)
+        show_table("With running assets counted", *survival[kind])
+    for group in group_notes((own for own in result.notes if own not in result.warnings), result.predictors):
+        typer.echo(group.line)
     typer.echo(result.protection)
+    if result.evidence:
+        typer.echo(f"\n{scored_on(result.evidence)}")
+        if len(result.evidence) <= MOST_VERDICTS:
+            show_table(
+                "The error (CRPS) of each model, where less is better", *evidence_table(result.evidence)
+            )
+        typer.secho(headline(result.evidence), bold=True)
+    for warning in result.warnings:
+        typer.secho(f"warning: {warning}", fg="red")
     typer.echo(f"Report: {result.folder}/report.html")

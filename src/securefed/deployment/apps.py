@@ -71,7 +71,10 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
         elif participant.client.error:
             participant.journal.report(lambda: f"Stopped: {participant.client.error}")
         elif participant.client.done:
-            participant.keep_results()
+            # The reply waits for this, so the evidence is left to `securefed join`, which then sends nothing.
+            participant.journal.status.released = True
+            participant.keep_model(report=True)
+            _say("Once the run is over, `securefed join` with this plan and site says whether joining paid.")
         else:
             participant.journal.report(participant.describe)
         return reply

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from securefed.crypto.identity import PublicIdentity
-from securefed.deployment.journal import Say
+from securefed.deployment.journal import STATUS, Say, Status
 from securefed.deployment.participant import Participant, open_site
 from securefed.deployment.plan import coordinator_of, find_run
 from securefed.deployment.site import Site, split_address
@@ -29,6 +29,7 @@ def join(
     coordinator: str | None = None,
     start: Path | None = None,
     model: ModelOption | None = None,
+    evidence: bool = True,
     say: Say = lambda _: None,
 ) -> Result:
     """Join or resume the plan's run, and wait for the coordinator however long it is away.
@@ -40,21 +41,23 @@ def join(
         coordinator: its host:port, in place of the site file's.
         start: the earlier run's folder or shared model, if the plan pins one.
         model: this site's copy of the plan's own model, if it has one.
+        evidence: if false, the site does not train alone afterwards, to compare the shared model with.
         say: gets each line of progress.
     """
     settings, home = Site.locate(site)
     split_address(address := coordinator or settings.coordinator)
     plan, folder = find_run(plan_file, home, out, model)
-    key = coordinator_of(plan)
+    # A run that is over needs no coordinator, and the plan of a Flower app may name none.
+    key = None if (folder / STATUS).exists() and Status.read(folder).released else coordinator_of(plan)
     with open_site(plan, settings, home, folder, start=start, model=model, say=say) as participant:
         say(f"Joining the plan {plan.manifest().fingerprint} as {settings.name!r}. Run folder: {folder}")
         for warning in participant.warnings:
             say(f"warning: {warning}")
-        if participant.journal.status.released:
+        if key is None:
             say("This run has finished before. Another run of the same plan needs another folder.")
         else:
             _take_part(participant, address, key)
-        return participant.keep_results()
+        return participant.keep_results(evidence=evidence)
 
 
 def _take_part(participant: Participant, address: str, coordinator: PublicIdentity) -> None:

@@ -17,7 +17,8 @@ from securefed.deployment.start import SHARED_MODEL, read_start, shared_model
 from securefed.dp.accounting import merged
 from securefed.dp.ledger import Ledger
 from securefed.errors import InputError
-from securefed.experiments.folder import write_json, write_result
+from securefed.experiments.evidence import with_evidence, with_unseen
+from securefed.experiments.folder import EVIDENCE, write_json, write_models, write_report
 from securefed.experiments.result import Result, privacy_spent, score
 from securefed.files import client_folder, write_atomically
 from securefed.learning.client import TaskClient
@@ -88,8 +89,25 @@ class Participant:
             text += ", and `securefed ledger` shows and releases the budget that the lost run holds"
         return text
 
-    def keep_results(self) -> Result:
-        """Write the model, metrics, ledger and report. After a kill in the middle, all are written again."""
+    def keep_results(self, *, evidence: bool = True) -> Result:
+        """Keep the model, then add the evidence and the report. Without `evidence` it does not train alone.
+
+        How long this takes depends on the site's data, so no reply to the coordinator may wait for it.
+        """
+        result, name, folder = self.keep_model(), self.client.name, self.journal.folder
+        if evidence:
+            self.journal.say("The model is saved. Comparing it with what this site would have had alone.")
+        result = with_unseen(result, {name: self.task}, {name: self.fleet})
+        result = with_evidence(result, {name: self.fleet}, train_alone=evidence, device=self.task.device)
+        if evidence or not (client_folder(folder, name) / EVIDENCE).exists():  # or a fuller one would be lost
+            write_report(result, folder)
+        return result
+
+    def keep_model(self, *, report: bool = False) -> Result:
+        """Write the model, metrics and ledger, and if asked a `report` without evidence.
+
+        After a kill in the middle, all are written again.
+        """
         assert self.client.done
         plan, name, folder, status = self.plan, self.client.name, self.journal.folder, self.journal.status
         predictors = {name: self.task.result()}
@@ -111,7 +129,9 @@ class Participant:
             if shared:
                 write_atomically(folder / SHARED_MODEL, shared)
             write_json(client_folder(folder, name) / EXTRACT_FILE, self._ledger_extract())
-            write_result(result, folder)
+            write_models(result, folder)
+            if report:
+                write_report(result, folder)
             status.state = "finished"
         self.journal.report(self.describe, now=True)
         if shared:
@@ -190,7 +210,7 @@ def open_site(
         admit(ledger, terms, own)
     agreed = model_of(plan, model, training=True)
     weights, fleet = read_start(plan, start), read_fleet(plan, site, home)
-    task = FleetTask(plan, site.name, fleet.train, agreed, weights, site.device)
+    task = FleetTask(plan, site.name, fleet.train, agreed, weights, site.device, has_tests=bool(fleet.test))
     task.learner  # noqa: B018
     with (
         open_run(folder, plan, site.name, say) as journal,

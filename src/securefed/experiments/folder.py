@@ -20,6 +20,7 @@ from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 
 PLAN, RESULT, REPORT, MODEL = "plan.toml", "result.json", "report.html", "model.safetensors"
+EVIDENCE = "evidence.json"
 PROFILE = "profile.safetensors"  # apart from the model, since epsilon covers the model and not this
 
 
@@ -55,11 +56,9 @@ def check_format(path: Path) -> None:
         raise InputError(f"{path} has format {version}, and this securefed reads {FORMAT}: upgrade it")
 
 
-def write_result(result: Result, folder: Path) -> None:
-    """result.json comes last, since it marks the folder as a finished run."""
-    from securefed.reports.run import run_report
-
-    plan, summary = result.plan.to_toml(), result.summary()
+def write_models(result: Result, folder: Path) -> None:
+    """All that `load` needs. result.json comes last, since it marks the folder as a finished run."""
+    plan = result.plan.to_toml()
     write_atomically(folder / PLAN, plan.encode())
     checksum = plan_checksum(plan)
     for client, predictor in result.predictors.items():
@@ -68,8 +67,19 @@ def write_result(result: Result, folder: Path) -> None:
         if predictor.profiles:
             write_atomically(own / PROFILE, pack(predictor.profiles[0].tensors(), checksum))
         write_json(own / "metrics.json", result.metrics and result.metrics["clients"].get(client))
-    write_atomically(folder / REPORT, run_report(summary, result.predictions, result.curves, plan).encode())
+    write_json(folder / RESULT, result.summary())
+
+
+def write_report(result: Result, folder: Path) -> None:
+    """Add the evidence and the report to a `folder` that has its models."""
+    from securefed.reports.run import run_report
+
+    summary = result.summary()
+    for client, evidence in result.evidence.items():
+        write_json(client_folder(folder, client) / EVIDENCE, evidence)
     write_json(folder / RESULT, summary)
+    report = run_report(summary, result.plan, result.scored_rows(), result.curves)
+    write_atomically(folder / REPORT, report.encode())
 
 
 def load(run_folder: Path | str, client: str | None = None, *, model: ModelOption | None = None) -> Predictor:

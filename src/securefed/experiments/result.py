@@ -1,14 +1,15 @@
 """What a run found, and what protected it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
 from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
+from securefed.rul.evidence import SiteEvidence
 from securefed.rul.fleet import Asset
 from securefed.rul.metrics import OwnMetrics, summarise
 from securefed.rul.plan import Plan
@@ -27,12 +28,13 @@ class Result:
     predictors: dict[str, Predictor] = field(repr=False)
     predictions: pd.DataFrame = field(repr=False)  # for every row of the test assets
     curves: dict[str, dict[str, list[float]]] = field(repr=False)
-    validation: dict[str, Any] | None = None  # on the assets that `holdout` set aside
+    validation: dict[str, Any] | None = None  # on held-out training assets
     cost: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     folder: Path | None = None
     held_out: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)  # predictions, as for the tests
     warnings: tuple[str, ...] = ()  # those of the notes that call for action
+    evidence: dict[str, SiteEvidence] = field(default_factory=dict, repr=False)  # by client
 
     @property
     def protection(self) -> str:
@@ -48,6 +50,16 @@ class Result:
         means = pd.concat(tables).groupby("feature", as_index=False).mean()
         return means.sort_values("gain", ascending=False, ignore_index=True)
 
+    def scored_rows(self) -> dict[str, pd.DataFrame]:
+        """By client, the predictions on its test assets, or else those on its held-out ones."""
+        tables = (table for table in (self.held_out, self.predictions) if not table.empty)
+        found = dict(pair for table in tables for pair in table.groupby("client", sort=False))
+        return {name: found[name] for name in self.predictors if name in found}
+
+    def warned(self, *warnings: str) -> Self:
+        """A copy with these further `warnings`, which are notes too."""
+        return replace(self, warnings=(*self.warnings, *warnings), notes=(*self.notes, *warnings))
+
     def summary(self) -> dict[str, Any]:
         """The content of result.json."""
         training, importance = self.plan.training, self.importance
@@ -61,6 +73,7 @@ class Result:
             "strategy": training.strategy,
             "aggregation": self.plan.aggregation.scheme if training.federated else None,
             "seed": training.seed,
+            "evidence": self.evidence,
             "metrics": self.metrics,
             "validation": self.validation,
             "privacy": self.privacy,

@@ -5,14 +5,15 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from securefed.crypto.identity import Identity
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError, RunError
-from securefed.experiments.folder import PLAN, claim, write_result
+from securefed.experiments.evidence import with_evidence, with_unseen
+from securefed.experiments.folder import PLAN, claim, write_models, write_report
 from securefed.experiments.origin import Origin
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result, privacy_spent, score, title_of
@@ -50,9 +51,10 @@ def run(
     progress: bool = False,
     on_round: OnRound | None = None,
     metrics: Mapping[str, Metric] | None = None,
+    evidence: bool = True,
     **options: Any,
 ) -> Result:
-    """Train a federation and score it on its test assets.
+    """Train a federation, score it on its test assets or on held-out ones, and say whether joining paid.
 
     Args:
         federation: `turbofan`, `mosfet-sim`, `mosfet-nasa`, a plan or the path of one.
@@ -65,19 +67,19 @@ def run(
         on_round: gets a `Progress` after each round of training. If it raises an exception, the run goes on
             without it, and ends with a warning.
         metrics: by name, functions from the true and the predicted RUL, as arrays, to a number.
+        evidence: if false, no client trains alone to compare with, which saves time with a slow model.
         options: those of `securefed run`, such as `strategy`, `aggregation` and `epsilon`. `model` may also
             be a function from the number of features to your own torch module.
     """
     if on_round is not None and not callable(on_round):
         raise InputError(f"on_round must be a function, not {on_round!r:.80}")
-    own_metrics, failures = OwnMetrics(metrics), list[str]()
+    own_metrics = OwnMetrics(metrics)
     loaded = federation_of(federation, data=data, subset=subset, devices=devices, frames=frames)
     experiment = prepare(loaded, **options)
     experiment.plan.check_model_settings([name for name, value in options.items() if value is not None])
     check_failures(experiment.federation)
     for warning in experiment.warnings:
         warnings.warn(warning, stacklevel=2)
-    train = partial(carry_out, progress=progress, on_round=on_round, metrics=own_metrics, failures=failures)
     origin = Origin(
         source=str(federation) if isinstance(federation, str | Path) and not frames else None,
         data=None if data is None else Path(data),
@@ -85,16 +87,27 @@ def run(
         devices=devices,
         holdout=options.get("holdout"),
     )
-    if out is None:
-        result = train(experiment)
-    else:
-        try:
-            result = train(experiment, Path(out))
-            origin.write(Path(out))
-            write_result(result, Path(out))
-        except (OSError, sqlite3.Error) as error:
-            raise RunError(f"cannot write the run to {out}: {error}") from None
-    for warning in (*failures, *own_metrics.failures.values()):
+    folder, tasks, fleets = (
+        None if out is None else Path(out),
+        experiment.tasks(),
+        experiment.federation.fleets,
+    )
+    try:
+        result = carry_out(experiment, folder, progress, on_round, own_metrics, tasks)
+        if folder:
+            origin.write(folder)
+            write_models(result, folder)
+        result = with_unseen(result, tasks, fleets, own_metrics)
+        del tasks  # Their features would stay in memory beside those of training alone.
+        result = with_evidence(result, fleets, experiment.held_out, train_alone=evidence, progress=progress)
+        result = result.warned(*own_metrics.failures.values())
+        if folder:
+            write_report(result, folder)
+    except (OSError, sqlite3.Error) as error:
+        if out is None:
+            raise
+        raise RunError(f"cannot write the run to {out}: {error}") from None
+    for warning in result.warnings[len(experiment.warnings) :]:
         warnings.warn(warning, stacklevel=2)
     return result
 
@@ -128,9 +141,14 @@ class Experiment:
     def tasks(self) -> dict[str, FleetTask]:
         """A new task for each client. Under `central` they all share one."""
         plan, fleets = self.plan, self.federation.fleets
+        tested = {name: bool(fleet.test or self.held_out) for name, fleet in fleets.items()}
         if plan.training.strategy == "central":
-            return dict.fromkeys(fleets, FleetTask(plan, "central", pooled(fleets), self.model))
-        return {name: FleetTask(plan, name, fleet.train, self.model) for name, fleet in fleets.items()}
+            task = FleetTask(plan, "central", pooled(fleets), self.model, has_tests=all(tested.values()))
+            return dict.fromkeys(fleets, task)
+        return {
+            name: FleetTask(plan, name, fleet.train, self.model, has_tests=tested[name])
+            for name, fleet in fleets.items()
+        }
 
     def learners(self) -> dict[str, Trainer]:
         """A new learner for each client."""
@@ -199,16 +217,17 @@ def carry_out(
     progress: bool = False,
     on_round: OnRound | None = None,
     metrics: OwnMetrics | None = None,
-    failures: list[str] | None = None,
+    tasks: dict[str, FleetTask] | None = None,
 ) -> Result:
     """Train and score. The parties keep their records in `folder`, which must be empty.
 
-    `failures` takes the reason if `on_round` raises an exception. The other arguments are those of `run`.
+    It gives no evidence. `tasks` are the experiment's, for a caller that needs them afterwards.
+    The other arguments are those of `run`.
     """
     plan, fleets = experiment.plan, experiment.federation.fleets
-    metrics, failures = metrics or OwnMetrics(), [] if failures is None else failures
+    metrics, failures = metrics or OwnMetrics(), list[str]()
     started = time.process_time()
-    tasks = experiment.tasks()
+    tasks = tasks or experiment.tasks()
     learners = {name: task.learner for name, task in tasks.items()}
     if folder:
         claim(folder, PLAN)
@@ -229,7 +248,7 @@ def carry_out(
     }
     predictions, scores = score(plan, predictors, {name: own.test for name, own in fleets.items()}, metrics)
     held_out, validation = score(plan, predictors, experiment.held_out, metrics)
-    warned = (*experiment.warnings, *failures, *metrics.failures.values())
+    warned = (*experiment.warnings, *failures)
     return Result(
         plan=plan,
         metrics=scores,

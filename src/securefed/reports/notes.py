@@ -18,7 +18,7 @@ class NoteGroup:
     def line(self) -> str:
         """The first note, and how many there are beside it."""
         first, *others = self.notes
-        return f"{first}, and {len(others):,} more like it" if others else first
+        return f"{first} (and {len(others):,} more like it)" if others else first
 
 
 def group_notes(notes: Iterable[str], clients: Collection[str]) -> list[NoteGroup]:

@@ -80,6 +80,12 @@ def fleet_warnings(plan: Plan, fleets: Mapping[str, Fleet]) -> list[str]:
     return list(filter(None, (_far_horizon(plan, assets), _without_failures(plan, without))))
 
 
+def name_clients(clients: Sequence[str]) -> str:
+    """The first few of these `clients` for a message, and how many more there are."""
+    more = f" and {len(clients) - MOST_NAMED:,} more" if len(clients) > MOST_NAMED else ""
+    return ", ".join(map(repr, clients[:MOST_NAMED])) + more
+
+
 def _failures(assets: Sequence[Asset]) -> list[Asset]:
     return [asset for asset in assets if asset.failed and len(asset) > 1]
 
@@ -111,13 +117,12 @@ def _far_horizon(plan: Plan, assets: Sequence[Asset]) -> str | None:
 def _without_failures(plan: Plan, clients: Sequence[str]) -> str | None:
     if not clients:
         return None
-    more = f" and {len(clients) - MOST_NAMED:,} more" if len(clients) > MOST_NAMED else ""
     outcome = "so such a client relies on the others' failures, and cannot check the model against its own"
     if plan.training.strategy == "local":
         outcome = "so such a client's own model cannot learn when one comes"
     column = f". If some did fail, check the column {plan.data.failed!r}" if plan.data.failed else ""
     return (
-        f"no training asset has failed at {', '.join(map(repr, clients[:MOST_NAMED]))}{more}: "
+        f"no training asset has failed at {name_clients(clients)}: "
         f"running assets teach only how long they last without a failure, {outcome}{column}"
     )
 

@@ -112,6 +112,11 @@ def _with_sampled_rows(plan: Plan, asset: Asset, random: np.random.Generator) ->
     return replace(asset, sampled=np.isin(rows, ends))
 
 
+def pooled_name(client: str, asset: Asset) -> str:
+    """The name that a `client`'s `asset` has in `pooled`."""
+    return repr((client, asset.name))
+
+
 def pooled(fleets: dict[str, Fleet]) -> list[Asset]:
     """All training assets, under names that stay apart."""
-    return [replace(a, name=repr((client, a.name))) for client, fleet in fleets.items() for a in fleet.train]
+    return [replace(a, name=pooled_name(client, a)) for client, fleet in fleets.items() for a in fleet.train]

@@ -5,7 +5,6 @@ and lifelines counts pairs in a Python loop. Tests compare them with both.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -32,27 +31,16 @@ def survival_metrics(plan: Plan, rows: pd.DataFrame, lives: Lives) -> dict[str, 
     return {name: float(value) for name, value in metrics.items()}
 
 
-def crps_by_asset(
-    plan: Plan, rows: pd.DataFrame, risk: Callable[[Column, Column], Column] | None = None
-) -> pd.Series:
-    """Each asset's loss in a table of predictions, indexed by client and asset. Their mean is `crps`.
+def crps_by_asset(outcomes: Outcomes, risk: Risk | None = None) -> Column:
+    """The loss of each asset in `outcomes`, in the order of their numbers. The mean is `crps`.
 
-    Two models' tables of the same rows give losses that can be compared pair by pair. A loss grows with the
+    Two models' outcomes of the same rows give losses that can be compared pair by pair. A loss grows with the
     asset's number of rows: a mean over its own rows would favour short lives, and so pessimistic models.
 
-    `risk(age, within)` takes the place of the table's own forecast. It gives the chance that an asset of this
-    age fails within this time, for arrays that broadcast.
+    `risk` takes the place of the outcomes' own forecast.
     """
-    outcomes = Outcomes.of(plan, rows)
-    names = pd.MultiIndex.from_frame(rows[["client", "asset"]].drop_duplicates())
-    if not len(outcomes):
-        return pd.Series(index=names[:0], dtype=float)
-    sums = (
-        pd.Series(_crps(outcomes, partial(risk, outcomes.age) if risk else None))
-        .groupby(outcomes.asset)
-        .sum()
-    )
-    return (sums * len(sums) / len(outcomes)).set_axis(names[sums.index])
+    sums = np.bincount(np.unique(outcomes.asset, return_inverse=True)[1], _crps(outcomes, risk))
+    return sums * len(sums) / len(outcomes)
 
 
 def risk_calibration(plan: Plan, rows: pd.DataFrame, bins: int = 10) -> pd.DataFrame:
