@@ -180,19 +180,25 @@ def test_cohorts_take_the_steps_in_turn():
 
 
 def learners(**options):
-    return list(prepare(make_federation(), model="trend", local_epochs=0, **options).learners().values())
+    experiment = prepare(make_federation(), model="trend", local_epochs=0, intervals=False, **options)
+    return list(experiment.learners().values())
 
 
 def test_a_gradient_that_leaps_out_of_range_keeps_its_direction_and_widens_the_range():
-    def first_upload(squares):
-        learner = learners(rounds=2)[0]
-        learner.absorb(np.array([10.0, squares]))
-        return learner, learner.describe().segments[0].bound, learner.contribute()
+    def steps(squares):
+        """The learner is told that its first gradient has this squared size."""
+        learner = started(network(), sites(), rounds=3, **SGD)[1]["c"]._learner
+        learner.absorb(np.array([20.0, squares]))
+        path = [learner.weights.double()]
+        while learner.describe():
+            learner.absorb(learner.contribute())
+            path.append(learner.weights.double())
+        return torch.stack(path).diff(dim=0)
 
-    whole, (learner, bound, fitted) = first_upload(1.0)[2][:-2], first_upload(1e-16)
-    np.testing.assert_allclose(fitted[:-2], whole * bound / np.abs(whole).max())
-    learner.absorb(fitted)
-    assert learner.describe().segments[0].bound > np.abs(whole).max() > bound
+    free, fitted = steps(400.0), steps(1e-6)
+    assert fitted[0].norm() < 0.1 * free[0].norm()
+    assert torch.cosine_similarity(fitted[0], free[0], dim=0) > 0.999
+    assert fitted[2].norm() > 0.3 * free[0].norm()
 
 
 def test_a_gradient_that_is_not_finite_is_an_error_at_the_client():

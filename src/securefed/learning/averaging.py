@@ -59,7 +59,7 @@ class WeightedAveraging(WeightedLearner, LocalEpochs):
         return np.append(share * move, share)
 
     def _apply(self, total: Vector) -> None:
-        self.apply_move(self._mean(total))
+        self.apply_move(total[:-1] / max(total[-1], 1 / float(self._assets)))
 
 
 class ClientPrivateAveraging(LocalEpochs):

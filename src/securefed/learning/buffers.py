@@ -71,6 +71,8 @@ class AveragedBuffers:
 
     def absorb(self, total: Vector) -> None:
         """Take a sum of `contribute`, and write the averages into the module. Integers are rounded."""
+        if not self._start:
+            return
         flags, sums = np.split(total, [len(self._shared)])
         if len(sums):
             means, buffers = torch.from_numpy(sums[1:] / max(sums[0], 1)), dict(self._module.named_buffers())
@@ -82,7 +84,7 @@ class AveragedBuffers:
 
     def _judge(self) -> None:
         """Remember the buffers of the model that has just been made."""
-        buffers = dict(self._module.named_buffers()) if self._start else {}
+        buffers = dict(self._module.named_buffers())
         for name in self._tracked():
             self._judged[name].copy_(buffers[name].detach())
 

@@ -109,7 +109,7 @@ class SplitOptimiser:
         return self._optimisers["shared"].state("shared") | self._optimisers["own"].state("own")
 
     def _step(self, part: str, gradient: Tensor, rate: float) -> None:
-        weights = self._weights[self._entries[part]].clone()
+        weights = self._weights[self._entries[part]]  # a view for a slice, and a copy otherwise
         self._optimisers[part].step(weights, gradient, rate)
         self._weights[self._entries[part]] = weights
 

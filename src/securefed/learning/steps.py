@@ -9,16 +9,16 @@ from torch import Tensor
 
 from securefed.dp.modules import copy_of
 from securefed.errors import RunError
-from securefed.learning.network import MAX_MOVE, Objective
+from securefed.learning.network import Objective
 from securefed.learning.optimiser import SplitOptimiser
 from securefed.learning.settings import TrainingSettings
 from securefed.learning.weighted import WeightedLearner
 from securefed.protocol.learner import Query, Segment, Vector
 
 HEADROOM = 64  # how many times larger than the last gradients a round's may be
+MAX_SHARE = 64  # of the counted assets; a client that was not in the count may have more than all
 MIN_BOUND, MAX_BOUND = 2.0**-30, 2.0**60
-SHARE = Segment(1, MAX_MOVE)
-SQUARE = Segment(1, MAX_BOUND**2, (MIN_BOUND / HEADROOM) ** 2)  # of the largest entry of a client's gradient
+SQUARE = Segment(1, MAX_BOUND**2, (MIN_BOUND / HEADROOM) ** 2)  # of the first gradient's largest entry
 
 
 class WeightedSteps(WeightedLearner):
@@ -32,6 +32,7 @@ class WeightedSteps(WeightedLearner):
         super().__init__(objective, settings)
         self._optimiser = SplitOptimiser(settings, self.weights, self.shared, self.personal)
         self._bound = torch.zeros((), dtype=torch.float64)  # of an entry of a client's share of the gradient
+        self._query = Query("gradient", (Segment(self.shared_size + 2, 1.0),))
 
     def describe(self) -> Query | None:
         query = super().describe()
@@ -44,7 +45,7 @@ class WeightedSteps(WeightedLearner):
         # The try takes a copy of the module, since a pass may change its buffers.
         twin = WeightedSteps(replace(self.objective, module=copy_of(self.objective.module)), self.settings)
         gradient = twin._drawn_gradient()[self.shared].double().cpu().numpy()
-        return np.append(vector, _square(len(self._training) * gradient))
+        return np.append(vector, min(len(self._training) * np.abs(gradient).max(), MAX_BOUND) ** 2)
 
     def absorb(self, total: Vector) -> None:
         if self._assets:
@@ -68,21 +69,22 @@ class WeightedSteps(WeightedLearner):
         return gradient
 
     def _update_query(self) -> Query:
-        return Query("gradient", (Segment(self.shared_size, float(self._bound)), SHARE, SQUARE))
+        return self._query
 
     def _update(self, share: float) -> Vector:
-        gradient, bound = self._drawn_gradient(), float(self._bound)
+        """The weighted gradient in units of the bound, the share, and the square of the largest entry."""
+        gradient = self._drawn_gradient()
         if len(self.personal):
             self._optimiser.step_personal(gradient[self.personal], self.rate)
-        part = share * gradient[self.shared].double().cpu().numpy()
-        square = _square(part)
-        if (largest := np.abs(part).max()) > bound:
-            part = part / largest * bound
-        return np.append(part, [share, square])
+        part = gradient[self.shared].cpu().numpy() * np.float64(share / float(self._bound))
+        largest = np.abs(part).max()
+        return np.append(part / max(largest, 1), [share / MAX_SHARE, min(largest, 1) ** 2])
 
     def _apply(self, total: Vector) -> None:
-        self._optimiser.step_shared(torch.from_numpy(self._mean(total)).to(self.weights), self.rate)
-        self._set_bound(total[-1])
+        bound, share = float(self._bound), max(total[-2] * MAX_SHARE, 1 / float(self._assets))
+        gradient = torch.from_numpy(total[:-2] * (bound / share)).to(self.weights)
+        self._optimiser.step_shared(gradient, self.rate)
+        self._set_bound(total[-1] * bound * bound)
         self.finish_round()
 
     def _set_bound(self, squares: float) -> None:
@@ -93,7 +95,3 @@ class WeightedSteps(WeightedLearner):
 
     def state(self) -> dict[str, Tensor]:
         return super().state() | self._optimiser.state() | {"bound": self._bound}
-
-
-def _square(gradient: Vector) -> float:
-    return min(float(np.abs(gradient).max()), MAX_BOUND) ** 2

@@ -116,11 +116,6 @@ class WeightedLearner(BatchLearner):
         if not self.settings.validation:
             self._buffers.keep(self._newest_share())
 
-    def _mean(self, total: Vector) -> Vector:
-        """The clients' mean, from a total of their shares of each shared weight's value and then of 1."""
-        mean: Vector = total[: self.shared_size] / max(total[self.shared_size], 1 / float(self._assets))
-        return mean
-
     def _judge(self) -> float:
         self.load(self.weights)
         with evaluating(self.objective.module):
