@@ -11,3 +11,9 @@ class InputError(SecureFedError, ValueError):
 
 class RunError(SecureFedError):
     """A run that had started cannot go on. The command exits with 1."""
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception from a user's code, in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.300}"

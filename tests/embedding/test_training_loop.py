@@ -217,7 +217,9 @@ def models_by_round(**options):
 
 
 def test_the_best_round_is_kept_with_its_own_statistics():
-    own, seen = models_by_round(rounds=4, validation=0.5, learning_rate=1.0, personal=["2"])
+    # A client's items are alike, since which of them it holds out follows from its random identity.
+    fleets = {name: fleet[:1] * len(fleet) for name, fleet in FLEETS.items()}
+    own, seen = models_by_round(fleets=fleets, rounds=4, validation=0.5, learning_rate=1.0, personal=["2"])
     best = int(own._learner.losses[1].argmin())
     assert best < 3 and same(own.model(), seen[best])
 

@@ -1,5 +1,8 @@
 import pytest
+import torch
+from embedded import MEMBERS, client
 
+import securefed
 from securefed.dp.ledger import Ledger, Policy
 from securefed.embedding.agreement import ModuleConfiguration
 from securefed.errors import InputError
@@ -58,3 +61,15 @@ def test_the_ledgers_policy_can_lower_or_raise_the_colluders(tmp_path, ledger):
 def test_a_bad_allow_is_refused(allow, cause):
     with pytest.raises(InputError, match=cause):
         check_policy(setup(), allow, None)
+
+
+def test_an_embedded_client_refuses_a_run_before_it_reads_the_data():
+    class Unread:
+        def __len__(self):
+            raise AssertionError
+
+        __getitem__ = __len__
+
+    module = torch.nn.Linear(4, 1)
+    with pytest.raises(InputError, match="no-dp"):
+        client(securefed.Agreement.draft(module, MEMBERS), module, data=Unread(), allow=[])

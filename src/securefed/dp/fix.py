@@ -1,12 +1,11 @@
 """A copy of a user's module that private training accepts."""
 
-import copy
 from typing import Any, TypeVar
 
 from torch import nn
 
 from securefed.dp.layers import describe_faults, find_faults
-from securefed.dp.modules import copy_of, frozen_layers
+from securefed.dp.modules import check_is_module, checked_copy, start_training
 from securefed.errors import InputError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -19,17 +18,12 @@ def fix(module: Module) -> Module:
     Buffers become public, like the starting weights, so they must owe nothing to private data.
     `InputError` names whatever cannot be mended.
     """
-    if not isinstance(module, nn.Module):
-        raise InputError(f"module must be an instance of torch.nn.Module, not {module!r:.80}")
+    check_is_module(module)
     _check_mendable(module)  # A lazy layer cannot even be copied.
-    try:
-        mended: Any = copy_of(module)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise InputError(f"the module cannot be copied: {error}") from None
+    mended: Any = checked_copy(module)
     # The faults are those of training, whichever mode the module is in.
-    modes, frozen = {layer: layer.training for layer in mended.modules()}, frozen_layers(mended)
-    for layer in modes:
-        layer.training = layer not in frozen
+    modes = {layer: layer.training for layer in mended.modules()}
+    start_training(mended)
     _check_mendable(mended)
     for fault in list(find_faults(mended)):
         if fault.remedy:

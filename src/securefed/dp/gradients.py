@@ -20,7 +20,7 @@ from securefed.dp.layers import PerAssetLayers, check_module, layers_with_data
 from securefed.dp.modules import check_reach, copy_of, has_backward_hooks, trainable, uncompiled
 from securefed.dp.nested import Nested, arguments, call, kind_of, map_tensors, tensors_of
 from securefed.dp.sampling import AssetRandomness, asset_ids, content_names
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 
 Losses = Callable[[Any, Nested], Tensor]
 Ids = NDArray[np.uint64]
@@ -103,8 +103,7 @@ class ClippedGradients:
         except InputError:
             raise
         except Exception as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"the module fails on this data: {type(error).__name__}: {cause}") from error
+            raise InputError(f"the module fails on this data: {cause_of(error)}") from error
         self._checked = True
         return not losses.isnan().all()
 

@@ -9,7 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
+
+
+def check_is_module(module: object) -> None:
+    """Refuse what a user gave as a `module` if it is none."""
+    if not isinstance(module, nn.Module):
+        given = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
+        raise InputError(f"module must be an instance of torch.nn.Module, not {given}")
+
+
+def checked_copy(module: nn.Module, name: str = "the module") -> nn.Module:
+    """The first copy of a user's `module`, or an `InputError` that calls it by this `name`."""
+    try:
+        return copy_of(module)
+    except Exception as error:
+        raise InputError(f"{name} cannot be copied: {cause_of(error)}") from error
 
 
 def copy_of(module: nn.Module) -> nn.Module:
@@ -69,6 +84,14 @@ def frozen_layers(module: nn.Module) -> set[nn.Module]:
         elif list(block.parameters()) and not trainable(block):
             frozen |= set(block.modules())
     return {layer for layer in frozen if not layer.training}
+
+
+def start_training(module: nn.Module) -> None:
+    """Put the `module` in training mode, but for its frozen layers."""
+    frozen = frozen_layers(module)
+    module.train()
+    for layer in frozen:
+        layer.training = False
 
 
 def frozen_statistics(module: nn.Module) -> list[str]:

@@ -93,11 +93,9 @@ class Agreement:
         import safetensors.torch
         from torch import nn
 
-        from securefed.dp.modules import frozen_statistics, trainable
+        from securefed.dp.modules import check_is_module, frozen_statistics, trainable
 
-        if not isinstance(module, nn.Module):
-            given = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
-            raise InputError(f"module must be an instance of torch.nn.Module, not {given}")
+        check_is_module(module)
         if not isinstance(members, Mapping):
             raise InputError("members must map each client's name to its public identity")
         if strategy not in (strategies := ("fedavg", "fedper", *STRATEGY_DEFAULTS)):

@@ -20,6 +20,7 @@ from securefed.embedding.validation import Metric, Validation
 from securefed.errors import InputError, RunError
 from securefed.learning.client import TaskClient
 from securefed.learning.network import Checkpoint, NetworkLearner
+from securefed.learning.policy import check_policy
 from securefed.learning.progress import Progress
 
 
@@ -73,6 +74,7 @@ class Client(TaskClient):
             raise InputError(
                 "validation_data and metrics have no effect without on_round, which gets the scores"
             )
+        check_policy(agreement.configuration, allow, ledger)  # before the trial, which reads all the data
         path = None if folder is None else Path(folder)
         if path and witness is None:
             witness = f"{path.resolve()}.sent.sqlite"

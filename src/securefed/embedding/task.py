@@ -1,6 +1,5 @@
 """The task of training a user's torch module on a user's items."""
 
-import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from securefed.dp.layers import check_module
-from securefed.dp.modules import copy_of, frozen_layers, frozen_statistics, trainable
+from securefed.dp.modules import (
+    check_is_module,
+    checked_copy,
+    copy_of,
+    frozen_statistics,
+    start_training,
+    trainable,
+)
 from securefed.dp.nested import Nested, tensors_of
 from securefed.embedding.agreement import ModuleConfiguration
 from securefed.embedding.items import Items
@@ -41,8 +47,7 @@ class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
     penalty: Penalty | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.module, nn.Module):
-            raise InputError(f"module must be an instance of torch.nn.Module, not {self.module!r:.80}")
+        check_is_module(self.module)
         if not callable(self.loss) or isinstance(self.loss, type):
             raise InputError(
                 f"loss must be a function of outputs and targets, such as MSELoss(), not {self.loss!r:.80}"
@@ -106,19 +111,13 @@ def _starting_module(
         raise InputError("the module has nothing to train")
     if odd := next((name for name, weight in module.named_parameters() if weight.is_complex()), None):
         raise InputError(f"{odd} is complex: keep its real and imaginary parts in real parameters")
-    try:
-        own = copy_of(module)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise InputError(f"the module cannot be copied: {error}") from None
+    own = checked_copy(module)
     try:
         own.load_state_dict(safetensors.torch.load(start))
     except (RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"the module is not the agreement's: {' '.join(str(error).split())}") from None
     _check_frozen(own, agreed)
-    frozen = frozen_layers(own)
-    own.train()
-    for layer in frozen:
-        layer.training = False
+    start_training(own)
     # Half precision cannot hold an optimiser's small numbers, so training keeps float32 weights.
     for tensor in (*own.parameters(), *own.buffers()):
         if tensor.dtype in (torch.float16, torch.bfloat16):

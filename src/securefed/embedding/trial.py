@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import check_reach, copy_of, trainable
 from securefed.dp.nested import call, map_tensors, shapes_of
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.learning.examples import Batch, middle_draws
 from securefed.learning.network import Objective
 from securefed.learning.settings import Privacy, TrainingSettings
@@ -42,10 +42,9 @@ def try_out(objective: Objective, settings: TrainingSettings, privacy: Privacy |
         except InputError:
             raise
         except Exception as error:
-            cause = str(error).partition("\n")[0]
             raise InputError(
                 f"the module or loss fails on this data, with inputs of shape {shapes_of(batch.inputs)} "
-                f"and targets of {shapes_of(batch.targets)}, assets first: {type(error).__name__}: {cause}"
+                f"and targets of {shapes_of(batch.targets)}, assets first: {cause_of(error)}"
             ) from error
     if objective.penalty is not None:  # It may read what a pass has left in the module.
         _try_penalty(objective.penalty, module)
@@ -87,9 +86,8 @@ def _try_penalty(penalty: Callable[[nn.Module], Tensor], module: nn.Module) -> N
             "the penalty reads another module's weights: use the module that it is given"
         ) from None
     except Exception as error:
-        cause = str(error).partition("\n")[0]
         raise InputError(
-            f"the penalty, a function of the module's weights alone, fails: {type(error).__name__}: {cause}"
+            f"the penalty, a function of the module's weights alone, fails: {cause_of(error)}"
         ) from error
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import copy_of
 from securefed.dp.nested import Nested, call
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.learning.examples import Examples, Indices, middle_draws
 
 Metric = Callable[[Any, Any], Tensor | float]
@@ -36,9 +36,8 @@ class Validation:
         try:
             self.score(module)
         except Exception as error:
-            cause = str(error).partition("\n")[0]
             raise InputError(
-                f"the module, loss or a metric fails on validation data: {type(error).__name__}: {cause}"
+                f"the module, loss or a metric fails on validation data: {cause_of(error)}"
             ) from error
 
     @torch.no_grad()

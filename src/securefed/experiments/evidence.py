@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import pandas as pd
 
+from securefed.errors import cause_of
 from securefed.experiments.alone import plan_alone, predict_alone
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result
@@ -17,7 +18,6 @@ from securefed.rul.adequacy import name_clients
 from securefed.rul.evidence import FEWEST_FAILURES, SiteEvidence, count_failures, site_evidence
 from securefed.rul.fleet import Asset, Fleet
 from securefed.rul.metrics import OwnMetrics, summarise
-from securefed.rul.models.factory import cause_of
 from securefed.rul.outcomes import Outcomes
 from securefed.rul.splits import pooled_name
 from securefed.rul.task import FleetTask

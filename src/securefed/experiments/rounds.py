@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.experiments.result import score
 from securefed.learning.progress import Progress
 from securefed.learning.trainer import Tensors
 from securefed.rul.fleet import Asset
 from securefed.rul.metrics import OwnMetrics
-from securefed.rul.models.factory import cause_of
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
 from securefed.rul.targets import to_target

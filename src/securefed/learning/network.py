@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.modules import copy_of, follow_weights, trainable
-from securefed.dp.nested import Nested, call
+from securefed.dp.nested import call
 from securefed.errors import InputError, RunError
 from securefed.learning.examples import Batch, Examples, Indices, middle_draws
 from securefed.learning.optimiser import ServerAdam
@@ -124,10 +124,6 @@ class NetworkLearner(ABC):
         if into is None and not self.objective.separable:
             follow_weights(self.objective.module)
 
-    def on_device(self, batch: Batch) -> tuple[Nested, Nested]:
-        """The inputs and the targets of a `batch`, on the device of the weights."""
-        return batch.to(self.weights.device)
-
     def penalty_gradient(self, weights: Tensor) -> Tensor | None:
         """The gradient of the loss's terms that read no data, if it has any. `weights` must be loaded."""
         settings, penalty = self.settings, self.objective.penalty
@@ -213,7 +209,7 @@ class NetworkLearner(ABC):
             return float(sum(self._loss_sum(module, batch).item() for batch in batches))
 
     def _loss_sum(self, module: nn.Module, batch: Batch) -> Tensor:
-        inputs, targets = self.on_device(batch)
+        inputs, targets = batch.to(self.weights.device)
         return self.objective.losses(call(module, inputs), targets).sum()
 
     def export(self) -> Tensors:

@@ -12,6 +12,7 @@ from securefed.dp.gradients import ClippedGradients
 from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
+from securefed.learning.examples import middle_draws
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import SplitOptimiser, optimiser_of
 from securefed.learning.settings import TrainingSettings
@@ -41,8 +42,8 @@ class AssetPrivate(NetworkLearner):
         )
         if not objective.separable:
             everyone = np.arange(len(objective.examples))
-            batches = objective.examples.private_batches(everyone, lambda ids, n: np.zeros((len(ids), n)))
-            are_finite = [self._gradients.check(*self.on_device(batch)) for batch in batches]
+            batches = objective.examples.private_batches(everyone, middle_draws)
+            are_finite = [self._gradients.check(*batch.to(self.weights.device)) for batch in batches]
             if not any(are_finite):
                 raise InputError("no asset has a finite gradient at the starting weights")
         self.randomness = budget.asset_randomness(objective.client)
@@ -65,7 +66,7 @@ class AssetPrivate(NetworkLearner):
 
         for batch in examples.private_batches(chosen, lambda ids, count: draws(ids, "rows", count)):
             gradient, batch_losses = self._gradients.sum(
-                *self.on_device(batch), self._privacy.clip, ids=batch.ids, draws=draws
+                *batch.to(self.weights.device), self._privacy.clip, ids=batch.ids, draws=draws
             )
             total += gradient.cpu()
             losses.append(batch_losses)

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.rul.alarms import FALSE_ALARMS, Alarms
 from securefed.rul.intervals import LEVEL
-from securefed.rul.models.factory import cause_of
 from securefed.rul.outcomes import Lives
 from securefed.rul.plan import Plan
 from securefed.rul.survival import survival_metrics

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.rul.training import is_own
 
 # The name of a built-in model, `package.module:factory`, or the factory itself
@@ -39,12 +39,6 @@ def factory_of(model: ModelOption) -> Factory:
     if not callable(function):
         raise InputError(f"model must be a name, or a function that builds a module, not {function!r:.80}")
     return Factory(model if isinstance(model, str) else _name_of(function), function)
-
-
-def cause_of(error: BaseException) -> str:
-    """An exception from a user's code, in one line."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line:.300}"
 
 
 def _imported(text: str) -> Any:

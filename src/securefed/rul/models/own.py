@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.layers import check_module
-from securefed.dp.modules import copy_of, evaluating, frozen_layers, trainable
+from securefed.dp.modules import checked_copy, copy_of, evaluating, start_training, trainable
 from securefed.embedding.trial import check_unchanged, try_out
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.learning.budget import Budget
 from securefed.learning.examples import Examples, Sequences
 from securefed.learning.network import NetworkLearner
@@ -23,7 +23,7 @@ from securefed.rul.features.pipelines import Compute, Features, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import MAX_WEIGHTS
 from securefed.rul.models.architecture import Architecture, made_up
-from securefed.rul.models.factory import Factory, cause_of
+from securefed.rul.models.factory import Factory
 from securefed.rul.models.network import Network, width_of
 from securefed.rul.models.probes import Probe
 from securefed.rul.models.windows import Windows, windows_of
@@ -205,13 +205,9 @@ class _Builder:
         if any(map(nn.parameter.is_lazy, built.parameters())):
             with evaluating(built):
                 Probe(name, width, plan.training.window).call(built, seed=plan.training.seed + 1)
-        try:
-            network = copy_of(built).float().cpu()  # A factory may give the same object at every call.
-        except Exception as error:
-            raise InputError(f"the module of {name} cannot be copied: {cause_of(error)}") from error
-        frozen = frozen_layers(network)
-        for layer in network.modules():
-            layer.training = layer not in frozen
+        # A factory may give the same object at every call.
+        network = checked_copy(built, f"the module of {name}").float().cpu()
+        start_training(network)
         for buffer in network.buffers():  # safetensors takes no view of another tensor
             buffer.data = buffer.data.clone(memory_format=torch.contiguous_format)
         if (weights := sum(weight.numel() for weight in network.parameters())) > MAX_WEIGHTS:

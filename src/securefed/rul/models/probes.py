@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.layers import layers_with_data
 from securefed.dp.modules import copy_of, trainable
-from securefed.errors import InputError
+from securefed.errors import InputError, cause_of
 from securefed.rul.models.architecture import Architecture, made_up, sketch
-from securefed.rul.models.factory import cause_of
 
 ROWS = 32  # of a made-up history
 DRAWS = 6  # of made-up weights, since under one draw a last ReLU may hide everything
