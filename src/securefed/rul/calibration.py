@@ -24,10 +24,10 @@ from securefed.rul.plan import Plan
 from securefed.rul.targets import Column
 
 LABEL = "calibration"
-STEPS, PRIVATE_STEPS = 10, 4
-KNOTS = 7
-PRIVATE_KNOTS = {0.001: 4, 0.003: 3, math.inf: 1}  # by the most `relative_noise`
-SHARE_RANGE, FULL_SHARE_NOISE = (0.04, 0.12), 0.006  # of the budget, and the noise that takes the largest
+SHARE = 0.1  # of the privacy budget
+STEPS, PRIVATE_STEPS = 10, 5
+KNOTS, PRIVATE_KNOTS = 7, 4
+FEW_FAILURES = 18  # in deviations of a step's noise: with fewer, one shift serves all knots
 
 # A moment's vector has two scores and two counts of failures, which give the scores' slopes.
 COUNT_WEIGHT = 0.5
@@ -49,11 +49,7 @@ CURVATURE = 0.3  # the error of a step, as a share of its length
 
 def calibration_share(plan: Plan) -> float:
     """The share of a private plan's budget that calibrates. It is 0 where noise would drown the result."""
-    if not (plan.privacy and plan.training.intervals) or (noise := relative_noise(plan)) > MOST_NOISE:
-        return 0.0
-    least, most = SHARE_RANGE
-    # Rounded, so that clients whose arithmetic differs in the last bits agree on the charge.
-    return round(max(least, most * min(noise / FULL_SHARE_NOISE, 1)), 2)
+    return SHARE if plan.privacy and plan.training.intervals and relative_noise(plan) <= MOST_NOISE else 0.0
 
 
 def is_calibrated(plan: Plan) -> bool:
@@ -82,11 +78,17 @@ class Calibration(Findings):
         super().__init__({"totals": np.empty((0, 4, self._knots)), "shifts": np.zeros((1, 2, self._knots))})
 
     def _spend(self, budget: Budget) -> None:
-        noise, clip = relative_noise(self._plan), MOMENT_NORM * PRIVATE_LOAD
-        self._knots = next(knots for most, knots in PRIVATE_KNOTS.items() if noise <= most)
-        charge = budget.share_charge(calibration_share(self._plan), self._sums)
-        self._query = budget.query(LABEL, 4 * self._knots, charge, clip)
+        charge, clip = budget.share_charge(SHARE, self._sums), MOMENT_NORM * PRIVATE_LOAD
         self._noise = clip * charge.noise_multiplier * budget.noise_factor * math.sqrt(self._turns)
+        self._knots = PRIVATE_KNOTS if budget.units >= FEW_FAILURES * self._noise else 1
+        self._query = budget.query(LABEL, 4 * self._knots, charge, clip)
+
+    @property
+    def _is_pooled(self) -> bool:
+        """Whether the first step found too few failures. Later ones then put every moment on the first knot."""
+        first = self._found["totals"][: self._turns]
+        failures = first[:, 3].sum() / COUNT_WEIGHT
+        return len(first) == self._turns and 0 < self._noise and failures < FEW_FAILURES * self._noise
 
     def describe(self) -> Query | None:
         return self._query if len(self._found["totals"]) < self._sums else None
@@ -117,7 +119,7 @@ class Calibration(Findings):
             np.where(is_sound, own, 0).reshape(-1, MOMENTS) for own in (risk, np.where(is_beyond, risk, 1))
         )
         weights = self._weights(landmarks.duration, risk, loads).ravel()
-        basis = np.array(shifts_at(places[is_sound], np.eye(self._knots)))
+        basis = np.array(shifts_at(places[is_sound] * (not self._is_pooled), np.eye(self._knots)))
         return np.ravel((vectors * weights)[:, is_sound] @ basis.T)
 
     def _weights(self, duration: Column, risk: Column, loads: Column) -> Column:
@@ -133,37 +135,38 @@ class Calibration(Findings):
         return weights * clip_factors(load, PRIVATE_LOAD)
 
     def absorb(self, total: Vector) -> None:
-        totals = np.concatenate([self._found["totals"], total.reshape(1, 4, -1)])
-        shifts = self._found["shifts"]
-        if len(totals) % self._turns == 0:
-            shifts = np.concatenate([shifts, [self._estimate(totals, shifts)[0]]])
-        self._found = {"totals": totals, "shifts": shifts}
+        found = self._found
+        found["totals"] = np.concatenate([found["totals"], total.reshape(1, 4, -1)])
+        if len(found["totals"]) % self._turns == 0:
+            found["shifts"] = np.concatenate([found["shifts"], [self._estimate(found["shifts"])[0]]])
 
-    def _estimate(self, totals: Column, tried: Column) -> tuple[Column, Column]:
-        """The likeliest shifts and their variances, given the `totals` under each of the `tried` shifts."""
-        steps = totals.reshape(len(tried), self._turns, 4, -1).sum(axis=1)
+    def _estimate(self, tried: Column) -> tuple[Column, Column]:
+        """The likeliest shifts and their variances, from the totals under each of the `tried` shifts."""
+        steps = self._found["totals"].reshape(len(tried), self._turns, 4, -1).sum(axis=1)
+        noise = np.full((len(tried), 1, 1), self._noise**2)  # its variance
+        if self._is_pooled:
+            steps[0, :, 0], noise[0] = steps[0].sum(axis=1), noise[0] * self._knots
+            steps, tried = steps[..., :1], tried[..., :1]
         scores, failures = steps[:, :2], steps[:, 2:] / COUNT_WEIGHT
         gains = np.array([[[_steepest(shifts)], [1]] for shifts in tried])
         slopes = SLOPES * gains * failures
         # Earlier steps average the noise away, as far as they were taken near the latest one.
         bends = CURVATURE * (np.maximum(slopes.mean(axis=0), 0) * np.abs(tried - tried[-1])).sum(axis=1)
-        weights = 1 / (self._noise**2 + bends[:, None] ** 2 + EXACT_PRECISION**2)
+        weights = 1 / (noise + bends[:, None] ** 2 + EXACT_PRECISION**2)
         weights /= weights.sum(axis=0)
         slope = np.maximum((weights * slopes).sum(axis=0), 0)
         observed = (weights * (scores + slope * tried)).sum(axis=0)
         variance = VARIANCES * np.maximum((weights * failures).sum(axis=0), 0) + EXACT_PRECISION
-        variance += self._noise**2 * (weights**2).sum(axis=0)
-        shifts, variances = np.array(
-            [_posterior(*own) for own in zip(_priors(self._knots), slope, observed, variance, strict=True)]
-        ).swapaxes(0, 1)
+        variance += (noise * weights**2).sum(axis=0)
+        kinds = zip(_priors(tried.shape[-1]), slope, observed, variance, strict=True)
+        shifts, variances = np.array([_posterior(*kind) for kind in kinds]).swapaxes(0, 1)
         shifts = tried[-1] + np.clip(shifts - tried[-1], -LARGEST_STEP, LARGEST_STEP)
-        return np.clip(shifts, -LARGEST_SHIFT, LARGEST_SHIFT), variances
+        return np.clip(shifts, -LARGEST_SHIFT, LARGEST_SHIFT) * np.ones(self._knots), variances
 
     def export(self) -> Tensors:
-        totals = self._found["totals"]
-        if self.describe() or not (self._plan.privacy or totals.any()):
+        if self.describe() or not (self._plan.privacy or self._found["totals"].any()):
             return {}
-        shifts, variances = self._estimate(totals, self._found["shifts"][:-1])
+        shifts, variances = self._estimate(self._found["shifts"][:-1])
         # What stays unknown of the shifts widens the distribution. A logistic's variance is pi^2 / 3.
         shifts[1] += variances[1] + np.log1p(variances[0] * np.exp(-2 * shifts[1]) * 3 / np.pi**2) / 2
         return {SHIFTS: shifts}

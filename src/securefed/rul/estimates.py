@@ -11,7 +11,7 @@ from securefed.rul.targets import Column, label_cap, to_rul
 
 # The tensor of two rows, which hold the shifts of the location and of the log scale at each knot
 SHIFTS = "calibration.shifts"
-POINT_SCALE = {"rul": 0.12, "fraction": 0.15}  # by target: a point model's scale before its calibration
+POINT_SCALE = {"rul": 0.12, "fraction": 0.35}  # by target: a point model's scale before its calibration
 SATURATED = 5.0  # the most scales by which a point model's location lies above the cap
 MOST_FRACTION = 0.99
 KNOT_RANGE = 3.0  # of log(1 + RUL / offset), which is 2.04 at the cap
