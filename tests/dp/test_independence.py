@@ -32,7 +32,7 @@ def test_a_chaotic_built_in_network(model):
     longest = max(fleet, key=len)
 
     def contribution(assets):
-        learner = FleetTask(plan, "site", assets, model_of(plan)).learner
+        learner = FleetTask(plan, "site", assets, model_of(plan)).stages.fitting
         torch.manual_seed(0)
         with torch.no_grad():
             learner.objective.module.memory.weight_hh_l0.normal_(std=3)

@@ -80,8 +80,11 @@ def upload_of(learner, query):
     return release.layout.decode(tally)
 
 
-def largest_moves(options, local_releases):
-    """Run all neighbours on the same totals. Gives how far each moves a step's releases, in clips."""
+def largest_moves(options, local_releases, only=None):
+    """Run all neighbours on the same totals. Gives how far each moves a step's releases, in clips.
+
+    With `only`, the moves are those of the sums with that label.
+    """
     learners = {kind: experiment_with(own, options).learners()[CLIENT] for kind, own in neighbours().items()}
     moves, charges, (made, shown) = dict.fromkeys(learners, 0.0), [], local_releases
     while query := learners["itself"].describe():
@@ -104,10 +107,11 @@ def largest_moves(options, local_releases):
                 # The upload and a personal head are two parts of one release.
                 steps = [np.linalg.norm([np.linalg.norm(upload - total) / query.clip, *steps])]
             assert len(steps) == query.charge.steps
-            moves[kind] = np.max([moves[kind], *steps])
+            if only in (None, query.label):
+                moves[kind] = np.max([moves[kind], *steps])
             learner.absorb(total.copy())
 
-    assert 2.99 < accounting.epsilon(charges, 1e-5) <= 3
+    assert 2.98 < accounting.epsilon(charges, 1e-5) <= 3
     for kind, learner in learners.items():
         assert learner.describe() is None, kind
         assert same_tensors(learner.export(), learners["itself"].export()), kind
@@ -152,6 +156,42 @@ def test_one_asset_moves_each_release_by_at_most_the_accounted_sensitivity(optio
     assert min(moves["ordinary"], moves["removed"]) > 0.99
 
 
+# So many assets are declared that the noise leaves room for a calibration.
+CALIBRATED = [
+    {"assets": 5000} | options
+    for options in (
+        *({"model": model} for model in sorted({*NETWORKS, "lifetime", "gbdt"})),
+        {"model": "trend", "target": "fraction", "assets": 200},
+        {"model": "trend", "strategy": "fedper", "trust": "local", "local_steps": 2},
+        {"model": "trend", "sampling_rate": 0.6, "rounds": 6},
+        {"model": "trend", "strategy": "local"},
+        {"model": "mlp", "features": "thesis", "strategy": "central"},
+    )
+]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", CALIBRATED, ids=name_of)
+def test_one_asset_moves_each_calibration_sum_by_at_most_the_accounted_sensitivity(options, local_releases):
+    moves = largest_moves(options, local_releases, only="calibration")
+    assert all(move <= 1 + ALLOWANCE for move in moves.values()), moves
+    assert min(moves["ordinary"], moves["removed"]) > 0.1
+    assert moves["without labels"] == 0
+
+
+def test_a_whole_client_sends_at_most_the_accounted_sensitivity_to_a_calibration(local_releases):
+    fleets = [make_federation((30,)).fleets[CLIENT].train, *([asset] for asset in strange_assets().values())]
+    options = {"model": "trend", "unit": "client", "epsilon": 1000}
+    learners, norms = [experiment_with(own, options).learners()[CLIENT] for own in fleets], []
+    while query := learners[0].describe():
+        uploads = np.array([upload_of(learner, query) for learner in learners])
+        if query.label == "calibration":
+            norms.append(np.linalg.norm(uploads, axis=1).max() / query.clip)
+        for learner in learners:
+            learner.absorb(uploads[0].copy())
+    assert 0.2 < max(norms) <= 1 + ALLOWANCE
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -181,6 +221,7 @@ def test_a_whole_client_sends_at_most_the_accounted_sensitivity(options, local_r
         {"model": "trend", "strategy": "fedper", "sampling_rate": 0.6, "rounds": 6},
         {"model": "lstm", "aggregation": "plain"},
         {"model": "gbdt"},
+        {"model": "trend", "assets": 5000},
     ],
     ids=name_of,
 )

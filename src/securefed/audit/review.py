@@ -19,6 +19,7 @@ from securefed.audit.inventory import Inventory, take_inventory
 from securefed.audit.leakage import Measurement
 from securefed.audit.simulator import Simulator
 from securefed.audit.sources import open_transcript, signed_plan, site_records
+from securefed.audit.sums import kinds_of_sum
 from securefed.audit.views import View
 from securefed.errors import InputError, SecureFedError
 from securefed.experiments.folder import RESULT, write_json
@@ -159,6 +160,7 @@ def audit(
         "privacy": privacy and _privacy(privacy, inventory, checks, figures),
         "measurements": [_measurement(name, own) for name, own in attempts.items()],
         "drills": [asdict(outcome) for outcome in drills],
+        "sums": kinds_of_sum(inventory.declared.values()),
         "inventory": inventory.fields,
         "run": inventory.run,
         "rules": manifest.rules.model_dump(),

@@ -54,14 +54,22 @@ class RoundReporter:
         self._on_round, self._tasks, self._metrics, self._failures = on_round, tasks, metrics, failures
         self._held_out = {name: held_out.get(name, []) for name in tasks}
         self._reached = dict.fromkeys(tasks.values(), 0)
+        self._latest: dict[FleetTask, _Snapshot] = {}
         self._waiting: dict[int, dict[FleetTask, _Snapshot]] = defaultdict(dict)
 
     def observe(self, task: FleetTask) -> None:
         """Call it when a task's learner has absorbed a sum, and before it trains on."""
-        done = round(task.stages.training.progress() * task.configuration.training.rounds)
-        if done == self._reached[task] or self._failures:
+        if self._failures:
             return
-        self._reached[task], self._waiting[done][task] = done, _snapshot(task, done)
+        stages, rounds = task.stages, task.configuration.training.rounds
+        done = round(stages.training.progress() * rounds)
+        if done != self._reached[task]:
+            self._reached[task], self._latest[task] = done, _snapshot(task, done)
+        # The last round waits for its calibration, so that its model is the one that the run gives.
+        if task not in self._latest or (done == rounds and stages.describe()):
+            return
+        snapshot = self._latest.pop(task)
+        self._waiting[done][task] = snapshot._replace(learnt=snapshot.learnt | stages.calibration.export())
         if len(self._waiting[done]) == len(self._reached):
             snapshots = self._waiting.pop(done)
             try:

@@ -74,7 +74,7 @@ class Budget:
         while self.privacy.sampling_rate < 1 and not self.privacy.zero_noise:
             if epsilon([left._training(rounds), self._reserved(share)], self.privacy.delta) <= self.epsilon:
                 break
-            left = left.after(0.01)
+            left = left.after(0.002)
         return left
 
     def query(self, label: str, length: int, charge: Gaussian, clip: float) -> Query:

@@ -66,7 +66,7 @@ class Calibrated(Staged):
             budget = budget.beside(share, plan.training.rounds)
         self.training = train(assets, budget)
         self._trial: Trainer | None = None
-        self._calibration: Trainer = Findings({})
+        self.calibration: Trainer = Findings({})
         super().__init__(self.training, self._after_training)
 
     @property
@@ -82,11 +82,11 @@ class Calibrated(Staged):
 
     def _after_training(self, _: Tensors) -> Trainer:
         if is_calibrated(self._plan):
-            self._calibration = Calibration(self._plan, self._observe)
+            self.calibration = Calibration(self._plan, self._observe)
         if not self._needs_trial:
-            return self._calibration
+            return self.calibration
         self._trial = self._train(all_but(self._assets, held_out(self._plan, self._assets)), None)
-        return Staged(self._trial, lambda _: self._calibration)
+        return Staged(self._trial, lambda _: self.calibration)
 
     def _observe(self) -> tuple[Landmarks, list[Column]]:
         if isinstance(self._model, SelfScoring):
@@ -129,7 +129,7 @@ class Calibrated(Staged):
         return super().save() if is_calibrated(self._plan) else self.training.save()
 
     def restore(self, state: bytes) -> None:
-        self._trial, self._calibration = None, Findings({})
+        self._trial, self.calibration = None, Findings({})
         if is_calibrated(self._plan):
             super().restore(state)
         else:  # Format 1 saved the training's state alone.
@@ -140,10 +140,10 @@ class Calibrated(Staged):
         if self._needs_trial:
             trained = (trained + (self._trial.progress() if self._trial else 0)) / 2
         work = CALIBRATION_WORK if is_calibrated(self._plan) else 0
-        return (1 - work) * trained + work * self._calibration.progress()
+        return (1 - work) * trained + work * self.calibration.progress()
 
     def export(self) -> Tensors:
-        return self.training.export() | self._calibration.export()
+        return self.training.export() | self.calibration.export()
 
     def curves(self) -> dict[str, list[float]]:
         return self.training.curves()

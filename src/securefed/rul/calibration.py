@@ -85,10 +85,10 @@ class Calibration(Findings):
 
     @property
     def _is_pooled(self) -> bool:
-        """Whether the first step found too few failures. Later ones then put every moment on the first knot."""
+        """Whether the first step found few failures. Later steps then put all moments on the first knot."""
         first = self._found["totals"][: self._turns]
         failures = first[:, 3].sum() / COUNT_WEIGHT
-        return len(first) == self._turns and 0 < self._noise and failures < FEW_FAILURES * self._noise
+        return len(first) == self._turns and self._noise > 0 and failures < FEW_FAILURES * self._noise
 
     def describe(self) -> Query | None:
         return self._query if len(self._found["totals"]) < self._sums else None

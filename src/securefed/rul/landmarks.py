@@ -12,7 +12,8 @@ from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, label_cap
 
 MOMENTS = 32  # of an asset
-LONGEST_STEP = 1 / 8  # in label caps: rows that are further apart are taken to mark changes
+FEWEST_ROWS = 8  # from which the step between an asset's rows can be told
+INSTANT = 1e-6  # in label caps
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +57,7 @@ def spread_in_time(asset: Asset, cap: float, count: int) -> tuple[NDArray[np.int
 
     The last `cap` gets at least half of the moments, so that no failure slips between two of them.
     """
-    gaps = np.diff(asset.age)
-    step = gaps[gaps > 0].min(initial=LONGEST_STEP * cap)
+    step = max(np.diff(asset.age).min() if len(asset) >= FEWEST_ROWS else 0, INSTANT * cap)
     start, end = asset.age[0], asset.age[-1] + step
     middle = max(end - cap, (start + end) / 2)
     edges = np.interp(np.arange(count + 1), [0, count // 2, count], [start, middle, end])
