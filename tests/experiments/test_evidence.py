@@ -82,6 +82,11 @@ def test_training_alone_keeps_the_users_choices_and_not_those_for_noise(options,
     assert {name: getattr(plan.training, name) for name in expected} == expected
 
 
+def test_a_large_site_takes_few_steps_alone_after_a_private_run(trained_alone):
+    securefed.run(make_federation(sizes=(800, 5, 5)), epsilon=3, model="trend", rounds=1)
+    assert [task.configuration.training.batch_size for task in trained_alone] == [50, 32, 32]
+
+
 @pytest.mark.parametrize("options", [{}, {"epsilon": 8}, {"strategy": "central"}])
 def test_a_site_without_tests_is_scored_on_assets_that_no_compared_model_trained_on(options, trained_alone):
     federation = without_tests(make_federation(sizes=(8, 40, 10), tests=2), "plant-1")
@@ -95,12 +100,12 @@ def test_a_site_without_tests_is_scored_on_assets_that_no_compared_model_trained
     assert {asset.name for asset in task.assets} == {f"a{number}" for number in range(40)} - scored
 
 
-def test_the_default_model_is_compared_on_held_out_assets_too():
-    result = securefed.run(make_federation(sizes=(20, 20, 20), tests=0), rounds=20)
+def test_lifetime_is_compared_on_every_training_asset():
+    result = securefed.run(make_federation(sizes=(20, 20, 20), tests=0), model="lifetime", rounds=20)
     assert result.metrics is None
     for name, own in result.evidence.items():
         assert own["crps"].keys() == {"shared", "age", "alone"}
-        assert own["assets"] == result.validation["clients"][name]["assets"]
+        assert own["assets"] == result.validation["clients"][name]["assets"] == 20
 
 
 def test_holdout_gives_the_assets_where_there_are_no_tests():

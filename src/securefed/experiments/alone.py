@@ -1,5 +1,6 @@
 """What a site would have had without joining: the same model, trained on its own assets without noise."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from securefed.rul.task import FleetTask
 from securefed.rul.training import Training
 from securefed.transport.inprocess import run_alone
 
+MOST_STEPS = 16
 _OF_THE_FEDERATION = {"proximal", "server_rate"}
 # Values that suit noisy steps on all assets would handicap training without noise.
 _OF_THE_NOISE = {
@@ -35,6 +37,17 @@ def plan_alone(plan: Plan) -> Plan:
     return resolve(
         Plan.parse(tables | {"training": chosen | {"model": plan.training.model, "strategy": "local"}})
     )
+
+
+def with_few_steps(plan: Plan, assets: int) -> Plan:
+    """The `plan` with batches so large that a pass over this many `assets` takes at most `MOST_STEPS`.
+
+    A private round is one step on all assets. Small batches would take far longer than the run itself.
+    """
+    training, size = plan.training, math.ceil(assets / MOST_STEPS)
+    if training.is_network and training.local_epochs and size > training.batch_size:
+        return plan.with_options(batch_size=size)
+    return plan
 
 
 def predict_alone(task: FleetTask, scored: Sequence[Asset]) -> pd.DataFrame:

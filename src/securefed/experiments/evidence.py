@@ -11,7 +11,7 @@ from functools import cache, partial
 import pandas as pd
 
 from securefed.errors import cause_of
-from securefed.experiments.alone import plan_alone, predict_alone
+from securefed.experiments.alone import plan_alone, predict_alone, with_few_steps
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result
 from securefed.rul.adequacy import name_clients
@@ -85,7 +85,8 @@ def with_evidence(
             shared = kept if compare(kept, None)["worse_than_age"] else shared
         if train_alone:
             try:
-                task = FleetTask(own_plan(), name, fleet.train, predictor.model, device=device)
+                settings = with_few_steps(own_plan(), len(fleet.train)) if plan.privacy else own_plan()
+                task = FleetTask(settings, name, fleet.train, predictor.model, device=device)
                 shared, alone = _on_the_same_rows(shared, predict_alone(task, assets))
             except Exception as error:
                 failed[f"training alone failed ({cause_of(error)})"].append(name)

@@ -19,7 +19,9 @@ from securefed.rul.plan import Plan
 from securefed.rul.survival import LEVEL, interval_calibration, risk_calibration
 from securefed.rul.targets import label_cap
 
-MOST_ASSETS, MOST_POINTS, MOST_FEATURES = 6, 2000, 15  # in one section, and in one figure
+MOST_ASSETS = 6  # with a figure each
+MOST_POINTS, MOST_CURVES, MOST_FEATURES = 2000, 50, 15  # in one figure
+MOST_COLUMNS = 8  # of groups of clients; there are more metrics than that
 SIZE = (3.7, 2.9)  # inches. Each figure has one panel, so that a narrow page can stack them.
 
 
@@ -59,7 +61,10 @@ def run_report(
         evidence=evidence_table(evidence),
         warnings=group_notes(summary["warnings"], clients),
         notes=group_notes((note for note in summary["notes"] if note not in summary["warnings"]), clients),
-        tables=metric_tables(summary),
+        tables={
+            kind: table.transposed() if len(table.rows) <= MOST_COLUMNS else table
+            for kind, table in metric_tables(summary).items()
+        },
         figures=figures,
         cap=f"{label_cap(plan):,g}",
         level=f"{LEVEL:.0%}",
@@ -74,6 +79,11 @@ def _figure(title: str, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     panel.set(xlabel=xlabel, ylabel=ylabel)
     panel.locator_params(nbins=5)
     return figure, panel
+
+
+def _short(name: str) -> str:
+    """Both ends of a long name, since either may tell it from others."""
+    return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
 
 
 def _calibration(plan: Plan, rows: pd.DataFrame) -> list[Figure]:
@@ -109,7 +119,9 @@ def _bands(plan: Plan, scored: Mapping[str, pd.DataFrame]) -> list[Figure]:
     for client, rows in list(scored.items())[:MOST_ASSETS]:
         nearest = rows["truth"].groupby(rows["asset"], sort=False).min().sort_values(kind="stable")
         for asset in nearest.index[: max(1, MOST_ASSETS // len(scored))]:
-            figures.append(_band(plan, f"{client:.20}, asset {asset:.20}", rows[rows["asset"] == asset]))
+            figures.append(
+                _band(plan, f"{_short(client)}\n{_short(f'asset {asset}')}", rows[rows["asset"] == asset])
+            )
     figures[0].axes[0].legend(frameon=False, fontsize="small", loc="lower left")
     return figures
 
@@ -149,15 +161,12 @@ def _learning_curves(curves: dict[str, dict[str, list[float]]]) -> list[Figure]:
         figure, panel = _figure(f"{kind.capitalize()} loss", "round", "loss")
         # A loss that came from a secure sum is the same at every client, and is drawn once.
         owners = {np.array(own[kind]).tobytes(): name for name, own in curves.items() if kind in own}
-        names = list(owners.values())
+        names = list(owners.values())[:MOST_CURVES]
         for name in names:
             losses = pd.Series(curves[name][kind], dtype=float).dropna()
             panel.plot(losses.index + 1, losses, linewidth=1.2)
-        # A likelihood's loss can be negative.
-        if min((loss for name in names for loss in curves[name][kind] if not np.isnan(loss)), default=0) > 0:
-            panel.set(yscale="log")
         if 1 < len(names) <= len(COLOURS):
-            panel.legend([literal(f"{name:.20}") for name in names], frameon=False, fontsize="small")
+            panel.legend([literal(_short(name)) for name in names], frameon=False, fontsize="small")
         figures.append(figure)
     return figures
 
@@ -167,7 +176,7 @@ def _importance(features: list[dict[str, Any]]) -> list[Figure]:
     for key, label in (("gain", "share of the gain"), ("splits", "splits")):
         figure, panel = _figure(f"By {key}", label, "")
         top = pd.DataFrame(features).nlargest(MOST_FEATURES, key)[::-1]
-        panel.barh(range(len(top)), top[key], tick_label=[literal(name[:32]) for name in top["feature"]])
+        panel.barh(range(len(top)), top[key], tick_label=[literal(_short(name)) for name in top["feature"]])
         panel.tick_params("y", labelsize="x-small")
         figures.append(figure)
     return figures

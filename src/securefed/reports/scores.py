@@ -24,6 +24,11 @@ class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
+    def transposed(self) -> "TextTable":
+        """The same table with its rows as columns."""
+        header, *rows = map(list, zip(self.header, *self.rows, strict=True))
+        return TextTable(header, rows)
+
 
 def scored_on(evidence: Mapping[str, SiteEvidence]) -> str:
     """A sentence on which assets the clients in `evidence` were scored on."""
