@@ -1,5 +1,6 @@
 """Sweeps of any metric, on simulated fleets."""
 
+import json
 import math
 import shutil
 from dataclasses import replace
@@ -40,7 +41,8 @@ def with_running_tests(age):
     [
         (None, "RMSE on test assets\n(lower is better)"),
         ("concordance", "concordance on test assets\n(higher is better)"),
-        ("coverage", "80% coverage on test assets\n(nearer to 0.8 is better)"),
+        ("coverage", "80% coverage on test assets\n(it should be at least 0.8)"),
+        ("expected_over_real", "expected over real failures on test assets\n(nearer to 1 is better)"),
         ("$worst$", r"\$worst\$ on test assets"),
     ],
 )
@@ -67,6 +69,7 @@ def test_the_command_draws_a_folder_again_without_training(finished, tmp_path, m
         (["--metric", "fraction_rmse"], "no run of this sweep could be scored by fraction_rmse"),
         (["--metric", "acu"], "no metric named 'acu'"),
         (["--epsilon", "3"], "takes a metric and no epsilon"),
+        (["--seeds", "9"], "takes a metric and no seeds"),
     ):
         assert execute(["sweep", str(folder), *options]) == 2
         assert message in capsys.readouterr().err
@@ -89,6 +92,12 @@ def test_a_sweep_without_any_failed_test_asset_draws_crps_and_notices_other_runn
     assert "CRPS alone" in (tmp_path / "report.html").read_text()
     with pytest.raises(securefed.InputError, match="other running test assets"):
         securefed.sweep(with_running_tests(31), **options)
+
+
+def test_a_run_without_any_failed_test_asset_writes_its_folder(tmp_path):
+    securefed.run(with_running_tests(32), model="trend", rounds=2, out=tmp_path)
+    scores = json.loads((tmp_path / "result.json").read_text())["metrics"]["clients"]["plant-0"]
+    assert (scores["assets"], scores["running"], scores["real_share"]) == (0, 8, 0)
 
 
 def test_joining_pays_where_it_raises_a_metric_that_should_be_high_and_crps_ranks_running_fleets():

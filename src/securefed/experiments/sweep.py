@@ -48,7 +48,7 @@ from securefed.rul.models import MODULES
 from securefed.rul.models.factory import Factory
 from securefed.rul.training import is_own
 
-HOLDOUT = 0.2
+HOLDOUT, SEEDS = 0.2, 3
 SCORED, RUNNING = "scored_rows", "running_test_assets"  # in a stored run
 COLUMNS = (  # beside the options and the metrics
     *("seed", "strategy", "model", "scored_on", "guaranteed", "simulated", "cpu_seconds", "rank"),
@@ -73,7 +73,7 @@ def sweep(
     federation: Source,
     *,
     epsilon: float | Iterable[float] | None = None,
-    seeds: int = 3,
+    seeds: int = SEEDS,
     sample: int | None = None,
     jobs: int | None = None,
     baselines: bool = True,
@@ -104,6 +104,7 @@ def sweep(
     """
     if is_sweep(federation):
         others = {"epsilon": epsilon, "sample": sample, "data": data, "frames": frames, "out": out}
+        others |= {"seeds": None if seeds == SEEDS else seeds, "baselines": None if baselines else False}
         return _redraw(Path(str(federation)), metric, others | {"metrics": metrics, **options})
     if epsilon is None:
         raise InputError("a sweep needs epsilon, such as 1,3,8,inf")

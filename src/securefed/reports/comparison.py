@@ -55,7 +55,7 @@ class Comparison:
             names = ", ".join(name for name in scored if name not in COUNTS)
             raise InputError(f"no run of this sweep could be scored by {self.metric}, only by {names}")
         self.own_metrics = [name for name in own_metrics if name in table and name != self.metric]
-        self.metric_name, self.best = (
+        self.metric_name, self.best, self._is_floor = (
             Meaning(self.metric) if self.metric in own_metrics else BUILT_IN[self.metric]
         )
         # Whether joining pays is judged by a metric whose better side is known.
@@ -71,6 +71,8 @@ class Comparison:
     @property
     def direction(self) -> str:
         """Which values of the metric are better, in words. It is empty where that is not known."""
+        if self._is_floor:
+            return f"it should be at least {self.best:g}"
         if isinstance(self.best, float):
             return f"nearer to {self.best:g} is better"
         return f"{self.best} is better" if self.best else ""

@@ -39,7 +39,7 @@ def epsilon_figure(sweeps: Sequence[tuple[str, Comparison]]) -> Figure:
                 comparison.spread(rows)[0], linestyle=dash, color=grey, linewidth=1, label=literal(label)
             )
         if isinstance(comparison.best, float):
-            panel.axhline(comparison.best, color="#bbbbbb", linewidth=3, zorder=0, label="ideal")
+            panel.axhline(comparison.best, color="#bbbbbb", linewidth=3, zorder=0, label="target")
         heading = name if len(sweeps) == 1 else ", ".join(filter(None, (title, name)))
         panel.set(
             title=literal(fill(heading, LINE)), xscale="log", xlabel="epsilon (smaller is more private)"
@@ -52,7 +52,11 @@ def epsilon_figure(sweeps: Sequence[tuple[str, Comparison]]) -> Figure:
         panel.set_xticks([], minor=True)
     lines = {line.get_label(): line for panel in axes for line in panel.get_legend_handles_labels()[0]}
     figure.legend(
-        handles=lines.values(), loc="outside lower center", ncols=4, frameon=False, fontsize="small"
+        handles=lines.values(),
+        loc="outside lower center",
+        ncols=4 if len(fleets) == 1 else 5,
+        frameon=False,
+        fontsize="small",
     )
     if len(sweeps) == 1:
         figure.suptitle(literal(sweeps[0][0]))

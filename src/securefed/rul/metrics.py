@@ -24,10 +24,14 @@ REFERENCE_HORIZON, CAP, EARLY, LATE = 130, 125, 13, 10
 
 
 class Meaning(NamedTuple):
-    """A metric's `label` for people, and its `best` value: the lowest, the highest, a number, or none."""
+    """A metric's `label` for people, and its `best` value: the lowest, the highest, a number, or none.
+
+    With `is_floor`, values above that number are sound too.
+    """
 
     label: str
     best: Literal["lower", "higher"] | float | None = None
+    is_floor: bool = False
 
 
 ERRORS = {  # on the rows whose truth is known
@@ -48,7 +52,7 @@ BUILT_IN = {
     "expected_share": Meaning("expected share of failures"),
     "real_share": Meaning("real share of failures"),
     "expected_over_real": Meaning("expected over real failures", 1.0),
-    "coverage": Meaning(f"{LEVEL:.0%} coverage", LEVEL),
+    "coverage": Meaning(f"{LEVEL:.0%} coverage", LEVEL, is_floor=True),
     "width": Meaning(f"{LEVEL:.0%} width", "lower"),
     "warning_time": Meaning(f"warning time at {FALSE_ALARMS:.0%} false alarms", "higher"),
     **COUNTS,

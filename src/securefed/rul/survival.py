@@ -116,6 +116,9 @@ def _crps(outcomes: Outcomes, risk: Risk | None = None) -> Column:
         risk = outcomes.forecast.risk
     edges, losses = np.linspace(0, outcomes.cap, STEPS + 1)[:, None], np.zeros(len(outcomes))
     blocks = min(STEPS, 1 + STEPS * len(outcomes) // MOST_CELLS)
+    # The middle of what is left of the step in which an asset ends
+    rest = (outcomes.survived + edges[edges[:, 0].searchsorted(outcomes.survived).clip(0, STEPS), 0]) / 2
+    risk_in_rest = risk(rest[None]) if risk else 0
     for steps in np.array_split(np.arange(STEPS), blocks):
         start, stop = edges[steps], edges[steps + 1]
         # In each step an asset runs until `end`, and has failed, or is unknown, from there on.
@@ -125,8 +128,10 @@ def _crps(outcomes: Outcomes, risk: Risk | None = None) -> Column:
             predicted = np.clip(outcomes.rul, start, stop)
             errors = np.maximum(end - predicted, 0) + after * np.maximum(predicted - end, 0)
         else:
-            errors = (end - start) * risk((start + end) / 2) ** 2
-            errors += after * (stop - end) * (1 - risk((end + stop) / 2)) ** 2
+            runs = end > start
+            chance = risk((start + np.where(runs, end, stop)) / 2)
+            errors = (end - start) * chance**2
+            errors += after * (stop - end) * (1 - np.where(runs, risk_in_rest, chance)) ** 2
         known = np.mean(end - start + after * (stop - end), axis=1, keepdims=True) / (stop - start)
         losses += np.divide(errors, known, out=np.zeros_like(errors), where=known > 0).sum(axis=0)
     return losses
