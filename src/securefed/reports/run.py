@@ -15,8 +15,9 @@ from securefed.reports.scores import evidence_table, metric_tables, scored_on
 from securefed.rul.alarms import FALSE_ALARMS, warning_curve
 from securefed.rul.evidence import headline
 from securefed.rul.forecast import Forecast
+from securefed.rul.intervals import LEVEL
 from securefed.rul.plan import Plan
-from securefed.rul.survival import LEVEL, interval_calibration, risk_calibration
+from securefed.rul.survival import interval_calibration, risk_calibration
 from securefed.rul.targets import label_cap
 
 MOST_ASSETS = 6  # with a figure each
