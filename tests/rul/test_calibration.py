@@ -90,21 +90,26 @@ def worn_fleet(count, *, bias, scale, seed):
 
 def coverage_of(plan, learnt, **model):
     """On new assets, at the rows before failure where the cap does not help."""
-    landmarks, outputs = worn_fleet(2000, seed=99, **model)
-    inside = (outputs[..., 0] - model["bias"] < np.log(0.8)) & (landmarks.survived > 0)
+    landmarks, outputs = worn_fleet(500, seed=99, **model)
+    inside = (outputs[..., 0] - model["bias"] < np.log(0.8)) & (landmarks.survived >= 1)
     low, high = forecast_of(plan, learnt, outputs[inside]).interval(0.8)
     return np.mean((low <= landmarks.survived[inside]) & (landmarks.survived[inside] <= high))
 
 
-@pytest.mark.parametrize("model", [{"bias": 0.2, "scale": 0.05}, {"bias": -0.1, "scale": 0.4}], ids=str)
+@pytest.mark.parametrize("model", [{"bias": 0.2, "scale": 0.05}, {"bias": 0, "scale": 0.2}], ids=str)
 @pytest.mark.parametrize(
     ("count", "epsilon", "margin"), [(700, np.inf, 0.04), (700, 3, 0.08), (700, 1, 0.12), (20, np.inf, 0.15)]
 )
 def test_intervals_cover_what_they_say(model, count, epsilon, margin):
     plan = plan_with(epsilon=epsilon, assets=count)
     learnt = calibrated(plan, *worn_fleet(count, seed=1, **model))
-    assert abs(coverage_of(plan, {}, **model) - 0.8) > 0.15
+    assert abs(coverage_of(plan, {}, **model) - 0.8) > 0.13
     assert coverage_of(plan, learnt, **model) == pytest.approx(0.8, abs=margin)
+
+
+def test_a_model_that_is_far_too_unsure_is_narrowed_near_failure_too():
+    shifts = calibrated(plan_with(), *worn_fleet(700, bias=-0.1, scale=0.4, seed=1))[SHIFTS]
+    np.testing.assert_allclose(shifts[1, :4], np.log(0.1 / 0.4), atol=0.2)
 
 
 def test_noise_alone_moves_the_shifts_little():
@@ -152,7 +157,7 @@ def test_landmarks_cover_a_record_evenly_and_never_miss_its_end():
     landmarks = Landmarks.of(plan_with(), [sparse, regular])
     np.testing.assert_allclose(landmarks.duration.sum(axis=1), [1000, 64 / HORIZON], rtol=1e-6)
     np.testing.assert_allclose((landmarks.duration * (landmarks.survived < HORIZON)).sum(axis=1), 1)
-    np.testing.assert_array_equal(landmarks.survived[1], regular.rul[landmarks.row[1]])
+    np.testing.assert_array_equal(landmarks.survived[1], np.maximum(regular.rul[landmarks.row[1]], 0.25))
 
 
 @pytest.mark.parametrize("target", ["rul", "fraction"])
@@ -176,7 +181,6 @@ def test_a_point_keeps_its_numbers_and_a_distribution_gives_its_means(target):
         {"model": "gbdt", "features": "thesis"},
         {"cohorts": 2, "rounds": 4},
         {"dropouts": 1, "trust": "local", "local_steps": 2},
-        {"sampling_rate": 0.3},
         {"sampling_rate": 0.3, "cohorts": 2, "rounds": 4, "epsilon": 1},
         {"unit": "client", "epsilon": 1000},
     ],

@@ -110,7 +110,8 @@ class Calibration(Findings):
         survived = landmarks.survived.ravel()
         risk, is_beyond = forecast.risk(limit), survived >= limit
         reached = forecast.risk(np.minimum(survived, limit))
-        vectors = _scores(reached, risk, landmarks.failed.ravel() & ~is_beyond)
+        cut_off = (1 + np.tanh(forecast.standardised(0.0) / 2)) / 2
+        vectors = _scores(reached, risk, cut_off, landmarks.failed.ravel() & ~is_beyond)
         # A wider distribution feels a shift of the location less, unless it is stretched about the cap.
         is_stretched = beyond_cap(plan, forecast.location, forecast.offset) > 0
         vectors[2] *= np.where(is_stretched, 1, np.exp(-shifts_at(places, shifts)[1])) / _steepest(shifts)
@@ -172,12 +173,13 @@ class Calibration(Findings):
         return {SHIFTS: shifts}
 
 
-def _scores(reached: Column, risk: Column, failed: Column) -> Column:
+def _scores(reached: Column, risk: Column, cut_off: Column, failed: Column) -> Column:
     """Each moment's vector as a column, whose norm is at most `MOMENT_NORM`.
 
     Args:
         reached: the risk of failing within the time that the asset survived.
         risk: the risk of failing within the longest time that counts.
+        cut_off: the share of the logistic distribution that lies at negative lives.
         failed: whether the asset failed then, or is censored.
     """
     later = np.where(failed, 2 * reached - 1, reached)
@@ -189,8 +191,10 @@ def _scores(reached: Column, risk: Column, failed: Column) -> Column:
         risk * (6 * rank * (rank - 1) + 1) + (1 - risk) * (1 - 2 * rank),
         still_to_fail * (risk * rank * (2 * rank - 1) - (1 - risk) * rank),
     )
-    counts = np.where(failed, 1, reached * (2 - reached)), failed
-    return np.array([later, wider, *(COUNT_WEIGHT * count for count in counts)])
+    # Where much is cut off, the location hardly matters and a wider distribution is a later one.
+    wider += np.minimum(2 * cut_off, 1) * (later - wider)
+    counts = (1 - cut_off) * np.where(failed, 1, reached * (2 - reached)), failed
+    return np.array([(1 - cut_off) * later, wider, *(COUNT_WEIGHT * count for count in counts)])
 
 
 def _until_false_alarms(duration: Column, risk: Column) -> Column:

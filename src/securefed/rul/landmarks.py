@@ -43,7 +43,8 @@ class Landmarks:
         for index, asset in enumerate(assets):
             rows, waited, duration[index] = spread_in_time(asset, cap, MOMENTS)
             row[index], age[index], failed[index] = rows, asset.age[rows], asset.failed
-            survived[index] = np.maximum(asset.rul[rows] - waited, 0)
+            # No distribution fits lives of exactly zero, so the last row stands for up to half a step.
+            survived[index] = np.maximum(asset.rul[rows] - waited, asset.failed * _step(asset, cap) / 4)
         return cls(row, age, duration, survived, failed)
 
     @classmethod
@@ -57,7 +58,7 @@ def spread_in_time(asset: Asset, cap: float, count: int) -> tuple[NDArray[np.int
 
     The last `cap` gets at least half of the moments, so that no failure slips between two of them.
     """
-    step = max(np.diff(asset.age).min() if len(asset) >= FEWEST_ROWS else 0, INSTANT * cap)
+    step = _step(asset, cap)
     start, end = asset.age[0], asset.age[-1] + step
     middle = max(end - cap, (start + end) / 2)
     edges = np.interp(np.arange(count + 1), [0, count // 2, count], [start, middle, end])
@@ -65,3 +66,8 @@ def spread_in_time(asset: Asset, cap: float, count: int) -> tuple[NDArray[np.int
     rows = asset.age.searchsorted(times, "right") - 1
     # A row holds until the next one. In a regular record no whole step passes before then.
     return rows, (times - asset.age[rows]) // step * step, np.diff(edges) / cap
+
+
+def _step(asset: Asset, cap: float) -> float:
+    """The shortest time between two rows."""
+    return max(np.diff(asset.age).min() if len(asset) >= FEWEST_ROWS else 0, INSTANT * cap)
