@@ -33,7 +33,7 @@ def test_an_extreme_option_is_refused_before_anything_is_written(options, cause,
 
 
 @pytest.mark.parametrize("last", ["origin.json", "model.safetensors", "report.html", "result.json"])
-def test_a_disk_that_fills_at_any_file_leaves_no_result(last, tmp_path, monkeypatch):
+def test_a_disk_that_fills_at_any_file_leaves_no_result_or_one_with_its_models(last, tmp_path, monkeypatch):
     rename = Path.replace
 
     def fill_up(partial, path):
@@ -45,8 +45,11 @@ def test_a_disk_that_fills_at_any_file_leaves_no_result(last, tmp_path, monkeypa
     with pytest.raises(securefed.RunError, match=f"No space left.*{last}"):
         securefed.run(make_federation(), rounds=1, out=tmp_path)
     assert not list(tmp_path.rglob(".partial-*"))
-    with pytest.raises(securefed.InputError, match="not a finished run"):
-        securefed.load(tmp_path)
+    if last == "report.html":
+        assert securefed.load(tmp_path).learnt
+    else:
+        with pytest.raises(securefed.InputError, match="not a finished run"):
+            securefed.load(tmp_path)
 
 
 def test_a_transcript_that_cannot_grow_ends_the_run_without_a_result(tmp_path):
