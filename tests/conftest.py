@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -23,3 +24,9 @@ def real_data():
     if not os.environ.get("SECUREFED_DATA"):
         pytest.skip("needs NASA's data: set SECUREFED_DATA to the folder that holds cmapss/ and mosfet-nasa/")
     return Path(os.environ["SECUREFED_DATA"])
+
+
+@pytest.fixture(autouse=True)
+def flower_log(monkeypatch):
+    """`serve` and `join` silence Flower's log for their process, which later tests share."""
+    monkeypatch.setattr(logging.getLogger("flwr"), "disabled", False)
