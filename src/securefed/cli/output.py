@@ -11,12 +11,13 @@ from rich.table import Table
 if TYPE_CHECKING:
     from securefed.experiments.result import Result
 
-# The metrics that fit a terminal: the errors for each target, and those that count running assets
+# The metrics that fit a terminal: the errors for each target, and the others without and with running assets
 ERRORS = {
     "rul": ("rmse", "rmse_capped", "mae", "score", "assets"),
     "fraction": ("fraction_rmse", "fraction_loss", "rmse", "mae", "assets"),
 }
 SURVIVAL = ("crps", "concordance", "coverage", "width", "warning_time")
+CENSORED = ("crps", "concordance", "auc", "expected_over_real", "coverage", "running")
 MOST_VERDICTS = 12
 
 
@@ -38,10 +39,12 @@ def show_result(result: "Result") -> None:
 
     summary = result.summary()
     title = f"{summary['title']}: {summary['model']}, {summary['strategy']}"
-    survival = metric_tables(summary, SURVIVAL)
+    scores = (own for own in (result.metrics, result.validation) if own)
+    has_running = any(group["running"] for own in scores for group in own["groups"].values())
+    survival = metric_tables(summary, CENSORED if has_running else SURVIVAL)
     for kind, table in metric_tables(summary, ERRORS[result.plan.training.target]).items():
         show_table(f"{title}, on the {kind}", *table)
-        show_table("With running assets counted", *survival[kind])
+        show_table("The forecasts, on the same assets", *survival[kind])
     for group in group_notes((own for own in result.notes if own not in result.warnings), result.predictors):
         typer.echo(group.line)
     typer.echo(result.protection)
