@@ -165,7 +165,8 @@ def test_one_entry_of_each_update_left_unmasked(tmp_path):
         apply(tally, masks)
         tally.narrow[-1] = last if len(tally.narrow) > 1 else tally.narrow[-1]
 
-    assert "'update'" in findings(with_fault(tmp_path, masking, "apply", all_but_the_last))["hiding"]
+    folder = with_fault(tmp_path, masking, "apply", all_but_the_last, model="trend", intervals=False)
+    assert "'update'" in findings(folder)["hiding"]
 
 
 def test_charges_beyond_epsilon(tmp_path):
@@ -242,7 +243,7 @@ def test_only_a_site_can_tell_a_transcript_that_was_made_up_whole(sound_run, tmp
 def test_payloads_beyond_the_budget_are_sampled(tmp_path, monkeypatch):
     for home in (coordinator, securefed.audit.payloads):
         monkeypatch.setattr(home, "PAYLOAD_BUDGET", 100)
-    audit = inventory(run_into(tmp_path, FEDERATION, rounds=7))
+    audit = inventory(run_into(tmp_path, FEDERATION, model="trend", intervals=False, rounds=7))
     assert not audit.findings
     assert audit.status("reuse") == "passed"
     assert any("24 of 32 uploads" in check["detail"] for check in audit.summary["checks"])

@@ -9,6 +9,7 @@ from small_fleets import make_asset, make_federation, same_tensors
 from securefed.dp import accounting
 from securefed.dp.noise import ALLOWANCE, Noise
 from securefed.experiments.run import prepare
+from securefed.learning import medians
 from securefed.protocol.release import plan_release
 from securefed.transport.inprocess import simulate
 
@@ -17,7 +18,7 @@ CLIENT = next(iter(FEDERATION.fleets))
 CLIP = 1e-3  # so low that every asset reaches it
 # The seed keys each asset's random choices alike in every neighbour.
 OPTIONS = {"epsilon": 3, "assets": 20, "rounds": 3, "clip": CLIP, "noise_seed": 1}
-NETWORKS = ["trend", "mlp", "lstm", "convgru"]
+NETWORKS = ["lifetime", "trend", "mlp", "lstm", "convgru"]
 
 
 def strange_assets():
@@ -47,7 +48,8 @@ def neighbours():
     """The first is the fleet itself. A stranger comes early in the list, to move the others' places."""
     own = FEDERATION.fleets[CLIENT].train
     added = {kind: [own[0], asset, *own[1:]] for kind, asset in strange_assets().items()}
-    return {"itself": own, "removed": own[1:]} | added
+    # Without test assets a site holds some out, as it does the first one here.
+    return {"itself": own, "removed": [own[0], *own[2:]], "held out and removed": own[1:]} | added
 
 
 def experiment_with(assets, options):
@@ -160,7 +162,7 @@ def test_one_asset_moves_each_release_by_at_most_the_accounted_sensitivity(optio
 CALIBRATED = [
     {"assets": 5000} | options
     for options in (
-        *({"model": model} for model in sorted({*NETWORKS, "lifetime", "gbdt"})),
+        *({"model": model} for model in [*NETWORKS, "gbdt"]),
         {"model": "trend", "target": "fraction", "assets": 200},
         {"model": "trend", "strategy": "fedper", "trust": "local", "local_steps": 2},
         {"model": "trend", "sampling_rate": 0.6, "rounds": 6},
@@ -176,7 +178,20 @@ def test_one_asset_moves_each_calibration_sum_by_at_most_the_accounted_sensitivi
     moves = largest_moves(options, local_releases, only="calibration")
     assert all(move <= 1 + ALLOWANCE for move in moves.values()), moves
     assert min(moves["ordinary"], moves["removed"]) > 0.1
-    assert moves["without labels"] == 0
+    assert moves["without labels"] == moves["held out and removed"] == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("label", ["spread", "coarse", "typical", "gradient"])
+def test_one_asset_moves_each_sum_behind_the_levels_by_at_most_the_accounted_sensitivity(
+    label, local_releases
+):
+    # The totals here have no noise, and so much is declared that a few assets' votes would not count.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(medians, "SIGNIFICANT", 0.0)
+        moves = largest_moves({"model": "lifetime", "assets": 5000}, local_releases, only=label)
+    assert all(move <= 1 + ALLOWANCE for move in moves.values()), moves
+    assert min(moves["ordinary"], moves["removed"]) > 0.99
 
 
 def test_a_whole_client_sends_at_most_the_accounted_sensitivity_to_a_calibration(local_releases):

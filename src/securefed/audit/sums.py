@@ -14,6 +14,8 @@ CONTENTS = {
     "regimes": "Which operating regimes occur in the fleets.",
     "means": "The number of readings of each sensor in each regime, and their mean.",
     "squares": "How widely each sensor's readings vary in each regime.",
+    "typical": "How the assets' median readings of each sensor are distributed, in each regime.",
+    "spread": "How far the assets' readings of each sensor lie from its typical value.",
     "trends": "How steadily each sensor rises or falls with age.",
     "bins": "How the values of each feature are distributed.",
     "histogram": "For each node of a tree and each bin of a feature, the number of rows and their error.",

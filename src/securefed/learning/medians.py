@@ -35,11 +35,15 @@ class Votes:
 
 @dataclass(frozen=True)
 class Search:
-    """`sums` histograms of `cells` each. The first spans from -`reach` to `reach`."""
+    """`sums` histograms of `cells` each. The first spans from -`reach` to `reach`.
+
+    Noise hides votes that are spread over many cells, so a private search takes one sum, with cells about as
+    wide as the votes lie apart.
+    """
 
     reach: float
     cells: int
-    sums: int
+    sums: int = 1
 
     def width(self, done: int) -> int:
         """The width of a cell after `done` histograms, in cells of the last one."""
@@ -63,11 +67,11 @@ class Medians(Findings):
         budget: the run's privacy budget, of which the sums spend `share` together.
     """
 
-    def __init__(self, name: str, votes: Votes, search: Search, budget: Budget | None, share: float) -> None:
+    def __init__(
+        self, name: str, votes: Votes, search: Search, budget: Budget | None = None, share: float = 0.0
+    ) -> None:
         shape = (votes.groups, votes.values.shape[1])
-        super().__init__(
-            {"start": np.zeros(shape, np.int64), "known": np.ones(shape, bool), "done": np.zeros(1, np.int64)}
-        )
+        super().__init__({"start": np.zeros(shape, np.int64), "done": np.zeros(1, np.int64)})
         self._name, self._search, self._budget, self._noise = name, search, budget, 0.0
         rows, columns = np.nonzero(~np.isnan(votes.values))
         self._histogram, self._asset = votes.group[rows] * shape[1] + columns, votes.asset[rows]
@@ -92,31 +96,33 @@ class Medians(Findings):
         cell = (self._place - self._found["start"].ravel()[self._histogram]) // self._search.width(self._done)
         entries = self._histogram * self._search.cells + cell.clip(0, self._search.cells - 1)
         if self._budget and self._budget.privacy.unit == "asset":
-            return np.bincount(entries, np.bincount(self._asset)[self._asset] ** -0.5, self._query.length)
+            weights = np.bincount(self._asset)[self._asset] ** -0.5
+            return np.bincount(entries, weights, self._query.length).astype(np.float64)
         counts = np.bincount(entries, minlength=self._query.length).astype(np.float64)
         return counts / max(float(np.linalg.norm(counts)), 1) if self._budget else counts
 
     def absorb(self, total: Vector) -> None:
-        counts = total.reshape(-1, self._search.cells)
+        search, start, done = self._search, self._found["start"], self._done
+        counts = total.reshape(-1, search.cells)
         if self._noise:
             counts = _clearest_run(counts, self._noise)
         so_far = counts.cumsum(axis=1)
-        has_votes = so_far[:, -1] > 0
-        # Where a later histogram shows nothing, the votes are spread so widely that its middle will do.
-        cell = np.where(has_votes, (so_far >= so_far[:, -1:] / 2).argmax(axis=1), self._search.cells // 2)
-        found, done = self._found, self._done
-        start = found["start"] + cell.reshape(found["start"].shape) * self._search.width(done)
-        if done + 1 < self._search.sums:
-            start -= self._search.width(done)
-        known = found["known"] if done else has_votes.reshape(start.shape)
-        self._found = {"start": start, "known": known, "done": found["done"] + 1}
+        half = so_far[:, -1:] / 2
+        cell = (so_far >= half).argmax(axis=1, keepdims=True)
+        start = start + cell.reshape(start.shape) * search.width(done)
+        self._found = {"start": start - search.width(done), "done": self._found["done"] + 1}
+        if self._done == search.sums:
+            inside, through = (np.take_along_axis(own, cell, axis=1) for own in (counts, so_far))
+            within = np.divide(
+                half - through + inside, inside, out=np.full(half.shape, np.nan), where=half > 0
+            )
+            self._found["medians"] = (start + within.reshape(start.shape)) * search.resolution - search.reach
 
     def progress(self) -> float:
         return self._done / self._search.sums
 
     def export(self) -> Tensors:
-        medians = (self._found["start"] + 0.5) * self._search.resolution - self._search.reach
-        return {self._name: np.where(self._found["known"], medians, np.nan)}
+        return {self._name: self._found["medians"]} if "medians" in self._found else {}
 
 
 def _clearest_run(counts: Vector, noise: float) -> Vector:
