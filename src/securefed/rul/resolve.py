@@ -5,7 +5,7 @@ from securefed.rul.adequacy import too_small
 from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.models import MAX_WEIGHTS, defaults_of, model_of
 from securefed.rul.plan import Plan
-from securefed.rul.training import foreign_settings, is_own
+from securefed.rul.training import DEFAULT_MODEL, foreign_settings, is_own
 
 MAX_HORIZON = 1e30  # as for any time in a table
 MAX_CAP_RATIO = 1e6
@@ -13,6 +13,7 @@ MAX_CAP_RATIO = 1e6
 
 def resolve(plan: Plan) -> Plan:
     """The plan with every setting decided, from its public values alone."""
+    plan = plan.with_defaults({"model": DEFAULT_MODEL})
     training = plan.training
     _check_scales(plan)
     if training.federated:

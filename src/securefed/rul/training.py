@@ -7,6 +7,7 @@ from pydantic import Field
 from securefed.learning.settings import TrainingSettings, TreeSettings
 from securefed.protocol.signed import option
 
+DEFAULT_MODEL = "lifetime"
 OWN, WINDOWED = "an own model", "an own model with a window"
 _OPTIMISER = set(TrainingSettings.model_fields) - {"seed", "rounds"} | {"intervals"}
 # Beside those that all models have

@@ -136,7 +136,7 @@ def _targets(plan: Plan, asset: Asset, rows: NDArray[np.intp], duration: Column,
         failed, survived = failed & (survived < 1), np.minimum(survived, 1)
         weight *= min(duration.sum(), MOST_WEIGHT)
     weight[np.isnan(survived)] = 0
-    logarithms = np.log(np.nan_to_num(survived) + offset), np.log(offset)
+    logarithms = np.log(np.fmax(survived, 0) + offset), np.log(offset)
     columns = np.column_stack([*logarithms, failed, weight, np.full(len(rows), fold)])
     return torch.from_numpy(columns.astype(np.float32))
 
@@ -184,7 +184,7 @@ def defaults(plan: Plan) -> dict[str, Any]:
     common: dict[str, Any] = {"features": "levels" if has_references(plan) else "wear", "average": 0.3}
     if plan.privacy and plan.privacy.unit == "asset":
         steps = {"rounds": 100, "learning_rate": 0.04, "momentum": 0.7, "clip": 0.2}
-        return common | steps | {"hidden": 12, "rows": 16, "average": 0.4}
+        return common | steps | {"hidden": 12, "rows": 8, "average": 0.4}
     if plan.privacy:
         clip = client_clip(plan, CLIENT_ROUNDS, CLIENT_JITTER)
         steps = {"rounds": CLIENT_ROUNDS, "clip": clip, "learning_rate": 0.1, "momentum": 0.5}
