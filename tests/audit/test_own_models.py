@@ -101,7 +101,7 @@ def test_only_the_option_imports_the_model(tmp_path, monkeypatch):
     [
         ({"model": Cnn, **SMALL}, {"model": partial(Cnn, width=4)}, "not the model that the plan pins"),
         ({"model": Cnn, **SMALL}, {"model": "lstm"}, "package.module:factory"),
-        ({}, {"model": Cnn}, "the built-in model trend"),
+        ({}, {"model": Cnn}, "the built-in model lifetime"),
         ({}, {"module": nn.Linear(1, 1)}, "module is for an embedded run"),
         ({}, {"data": [1, 2]}, "a path or a federation, not a list"),
     ],

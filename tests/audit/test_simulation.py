@@ -104,7 +104,12 @@ def test_noise_hides_whether_an_asset_took_part():
 def test_a_client_that_dominates_is_an_exposure():
     simulator = simulator_of(two_regime_federation((30, 2, 2)), rounds=2)
     assert "'plant-0'" in verdict._dominance(simulator)["one client dominates"]
-    assert not verdict._dominance(simulator_of(rounds=2))
+    assert not verdict._dominance(simulator_of(rounds=2, features="wear"))
+
+
+def test_cells_of_the_exact_reference_sums_that_hold_one_client_are_an_exposure():
+    assert "('typical', 'spread'" in verdict._dominance(simulator_of(rounds=2))["entries from one client"]
+    assert not verdict._dominance(simulator_of(rounds=2, epsilon=3, assets=200))
 
 
 def test_a_sound_private_run_bears_out_its_epsilon(tmp_path):

@@ -14,10 +14,13 @@ from securefed.experiments.run import Experiment, prepare
 from securefed.learning.configuration import Configuration
 from securefed.protocol.learner import Vector
 from securefed.rul.estimates import estimates_of
+from securefed.rul.features.references import SPREAD, TYPICAL, references_share
 from securefed.rul.fleet import Asset, Federation
 from securefed.rul.models import model_of
 from securefed.rul.models.factory import ModelOption
 from securefed.rul.plan import Plan
+
+NO_LEVEL = 1e100  # a spread in which every reading is typical
 
 
 class FleetSimulator(Simulator):
@@ -37,6 +40,19 @@ class FleetSimulator(Simulator):
 
     def outlier(self, asset: Asset) -> Asset:
         return replace(self.canary(asset), sensors=asset.sensors * self.spikes(asset.sensors.shape))
+
+    def for_small_fleets(self, **options: Any) -> Configuration:
+        """Reference values that the run bought are public here, since a few assets could not buy them."""
+        variant = self.variant(**options)
+        if self.plan.training.features != "levels" or not references_share(self.plan):
+            return variant
+        learnt = self.opening[2].export()
+        pairs = np.stack([learnt[TYPICAL], np.where(learnt[SPREAD] > 0, learnt[SPREAD], NO_LEVEL)], axis=-1)
+        tables = variant.model_dump()
+        tables["data"]["reference"] = dict(
+            zip(self.plan.data.features, pairs.swapaxes(0, 1).tolist(), strict=True)
+        )
+        return Plan.parse(tables)
 
     def model_output(self, task: AnyTask, asset: Asset) -> Vector:
         """The predictions at each row of the asset, and the location and log scale of any intervals."""

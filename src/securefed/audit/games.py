@@ -141,8 +141,8 @@ def tell_membership_from_model(simulator: Simulator) -> Measurement:
     rules = {"dropouts": 0, "cohorts": 1, "colluders": min(simulator.testbed.rules.colluders, clients - 2)}
     rounds = min(SHORT_ROUNDS, simulator.configuration.training.rounds)
     options = {"rounds": rounds, "validation": 0.0, "sampling_rate": 1.0, **rules}
-    plan = simulator.variant(**options)
-    control = simulator.variant(aggregation="plain", zero_noise=True, noise_seed=0, **options)
+    plan = simulator.for_small_fleets(**options)
+    control = simulator.for_small_fleets(aggregation="plain", zero_noise=True, noise_seed=0, **options)
 
     def predictions(plan: Configuration, takes_part: bool) -> Vector:
         fleets = [[*others, candidate] if takes_part else others, *[others[:2]] * (clients - 1)]

@@ -103,6 +103,10 @@ class Simulator(ABC):
             options = {name: value for name, value in options.items() if name not in Privacy.model_fields}
         return self.configuration.with_options(**options)
 
+    def for_small_fleets(self, **options: Any) -> Configuration:
+        """A `variant` whose training on a few assets has the inputs that the run's own had."""
+        return self.variant(**options)
+
     @cached_property
     def known_draws(self) -> Configuration:
         """For an observer who knows every draw but the noise: each asset is in each sum, in one step."""
@@ -119,9 +123,15 @@ class Simulator(ABC):
         learner = self.task(self.known_draws, self.assets[: self.most_assets(12)]).learner
         queries, totals = [], []
         while not learner.progress() and (query := learner.describe()):
+            total = learner.contribute()
+            # A private statistic of so few assets finds nothing, and the later sums would then be empty.
+            if query.charge and len(queries) < self.updates[0].round:
+                seen = self.rerun[len(queries)]
+                if (seen.query.label, seen.query.length) == (query.label, query.length):
+                    total = seen.total
             queries.append(query)
-            totals.append(learner.contribute())
-            learner.absorb(totals[-1])
+            totals.append(total)
+            learner.absorb(total)
         return self.with_whole_budget(queries), totals, learner
 
     def opening_vector(self, assets: Sequence[Any]) -> Vector:

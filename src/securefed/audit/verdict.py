@@ -151,10 +151,13 @@ def _dominance(simulator: Simulator) -> dict[str, str]:
         found["one client dominates"] = (
             f"{name!r} makes up {sizes.max() / sizes.sum():.0%} of the updates, so the sum is near its own."
         )
-    exact = [seen for seen in simulator.rerun if seen.query.charge is None]
-    alone = sum(int((np.count_nonzero(list(seen.vectors.values()), axis=0) == 1).sum()) for seen in exact)
-    if alone:
+    alone = Counter[str]()
+    for seen in simulator.rerun:
+        if seen.query.charge is None:
+            alone[seen.query.label] += int((np.count_nonzero(list(seen.vectors.values()), axis=0) == 1).sum())
+    if labels := ", ".join(map(repr, +alone)):
         found["entries from one client"] = (
-            f"{alone:,} entries of the sums come from a single client, whose exact value they show."
+            f"{alone.total():,} entries of the sums ({labels}) come from a single client, "
+            "whose exact value they show."
         )
     return found
