@@ -9,6 +9,7 @@ from securefed.rul.training import DEFAULT_MODEL, foreign_settings, is_own
 
 MAX_HORIZON = 1e30  # as for any time in a table
 MAX_CAP_RATIO = 1e6
+LIFETIME_SERVER_RATE = 0.005  # FedAdam's usual steps are too coarse for a narrow distribution
 
 
 def resolve(plan: Plan) -> Plan:
@@ -20,6 +21,8 @@ def resolve(plan: Plan) -> Plan:
         plan.aggregation.check(len(plan.clients), private=plan.privacy is not None)
     elif plan.privacy and plan.privacy.unit == "client":
         raise InputError(f'unit = "client" hides one client among many, and {training.strategy} has only one')
+    if (training.model, training.strategy) == ("lifetime", "fedadam") and not plan.privacy:
+        plan = plan.with_defaults({"server_rate": LIFETIME_SERVER_RATE})
     if training.is_network:
         plan = plan.with_strategy(training.strategy)
     elif training.strategy in ("fedprox", "fedadam"):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from securefed.rul.task import FleetTask
 
 MAX_WEIGHTS = 2**25
+LOCAL_EPOCHS = 2  # for FedProx and FedAdam, which need local steps, with a model whose default has none
 MODULES = {
     "lifetime": "lifetime",
     "trend": "trend",
@@ -97,8 +98,12 @@ def missing_pin(plan: Plan, factory: ModelOption | None) -> str:
 
 def defaults_of(plan: Plan) -> dict[str, Any]:
     """The options that the plan's model sets where the plan leaves them open. It needs no factory."""
-    if not is_own(plan.training.model):
-        return _built_in(plan.training.model).defaults(plan)
+    training = plan.training
+    if not is_own(training.model):
+        found = _built_in(training.model).defaults(plan)
+        if found.get("local_epochs") == 0 and (training.proximal or training.server_rate):
+            return found | {"local_epochs": LOCAL_EPOCHS}
+        return found
     from securefed.rul.models.own import defaults
 
     return defaults(plan)
