@@ -206,7 +206,7 @@ def test_a_run_starts_from_the_shared_model_that_its_plan_pins(tmp_path, strateg
     earlier = [result.folder / SHARED_MODEL for result in deployment.run_here().values()]
     assert len({path.read_bytes() for path in earlier}) == 1
     shared = safetensors.numpy.load_file(earlier[0])
-    assert any(name.startswith("head.") for name in shared) == (strategy == "fedavg")
+    assert ("head" in shared) == (strategy == "fedavg")
     refused(deployment, "the plan needs its hash", start=earlier[0])
 
     deployment.write_plan(tables=pin(earlier[0]), strategy=strategy, epsilon=2, learning_rate=1e-9)
@@ -232,6 +232,14 @@ def test_a_start_must_mean_the_same_and_be_private_if_the_run_is(tmp_path):
         refused(deployment, words, start=earlier, folder=tmp_path / "run")
     deployment.write_plan(tables=pin(deployment.root / f"{SITE}-test.csv"))
     refused(deployment, "is not the shared.safetensors", start=deployment.root / f"{SITE}-test.csv")
+
+
+def test_a_private_model_is_no_start_where_privacy_changes_what_its_weights_mean(tmp_path):
+    options = {"model": "trend", "features": "wear", "hidden": 4}
+    deployment = Deployment(tmp_path, epsilon=3, **options)
+    earlier = deployment.run_here()[SITE].folder / SHARED_MODEL
+    deployment.write_plan(tables=pin(earlier), **options)
+    refused(deployment, "was trained with differential privacy", start=earlier, folder=tmp_path / "run")
 
 
 def test_trees_deploy_too(tmp_path):

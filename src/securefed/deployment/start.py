@@ -49,19 +49,29 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
             )
         with safetensors.safe_open(path, "numpy") as file:
             about = json.loads(file.metadata()["securefed"])
+        if plan.privacy and not about["private"]:
+            raise InputError(
+                f"{path} was trained without differential privacy, so no epsilon holds for what builds on it"
+            )
         ours, theirs = _meaning(plan), about["meaning"]
         differing = [key for key in ours | theirs if not _agree(key, ours.get(key), theirs.get(key))]
         if differing:
             raise InputError(f"{path} was trained with another {differing[0]} than the plan has")
-        if plan.privacy and not about["private"]:
+        if about["private"] and not plan.privacy and _depends_on_privacy(plan):
             raise InputError(
-                f"{path} was trained without differential privacy, so no epsilon holds for what builds on it"
+                f"{path} was trained with differential privacy, and without it the same weights would "
+                f"compute something else in {plan.training.model} on the features {plan.training.features!r}"
             )
         return safetensors.numpy.load(content)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError, AttributeError):
         raise InputError(f"{path} is not the {SHARED_MODEL} of a deployed run") from None
+
+
+def _depends_on_privacy(plan: Plan) -> bool:
+    """Whether the network or its features have other constants under differential privacy."""
+    return plan.training.model == "lifetime" or plan.training.features in ("levels", "wear")
 
 
 def _meaning(plan: Plan) -> dict[str, Any]:
