@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import tomli_w
 from deployments import Deployment
@@ -16,6 +17,7 @@ from securefed.cli.main import execute
 from securefed.deployment.join import join
 from securefed.experiments import alone
 from securefed.experiments.run import prepare
+from securefed.reports.run import _bands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = {"model": "trend", "rounds": 20}
@@ -167,6 +169,20 @@ def test_the_command_and_the_report_say_the_verdict_and_what_was_scored(tmp_path
     assert json.loads((tmp_path / "run/clients/c/evidence.json").read_text()) == stored["c"]
 
 
+def test_the_reports_band_is_the_interval_that_predict_gives():
+    federation = make_federation()
+    asset = federation.fleets["plant-0"].test[0]
+    result = securefed.run(federation, rounds=40, evidence=False)
+    predicted = result.predictors["plant-0"].predict(as_frame([asset]), every_row=True)
+    # Far from a failure both quantiles lie at the horizon, and `predict` widens the interval to hold `rul`.
+    assert (predicted["low"] == predicted["rul"]).any()
+    (band,) = (
+        _bands(result.plan, {"plant-0": result.predictors["plant-0"].table([asset])})[0].axes[0].collections
+    )
+    corners = pd.DataFrame(band.get_paths()[0].vertices).groupby(0)[1].agg(["min", "max"])
+    np.testing.assert_allclose(corners, predicted[["low", "high"]])
+
+
 def without_test_file(tmp_path, name):
     """The site gets 40 training assets, and no test assets."""
     (fleet,) = make_federation(sizes=[40], seed=1).fleets.values()
@@ -203,9 +219,9 @@ def test_a_site_finds_out_that_a_member_has_poisoned_the_model(tmp_path, poisons
 
 
 def test_a_deployed_site_without_tests_gets_the_evidence_of_a_simulation_and_keeps_it(tmp_path):
-    deployment = Deployment(tmp_path, **QUICK)
+    deployment = Deployment(tmp_path)
     del deployment.tables["clients"][1]["test"]
-    deployment.write_plan(**QUICK)
+    deployment.write_plan(rounds=20)
     site = without_test_file(tmp_path, "plant-1")
     simulated = securefed.run(deployment.plan).evidence
     assert simulated["plant-1"]["crps"].keys() == {"shared", "age", "alone"}

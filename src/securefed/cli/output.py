@@ -22,9 +22,11 @@ MOST_VERDICTS = 12
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
     for index, heading in enumerate(header):
-        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+        # Rich would otherwise narrow all columns alike, and break a long word of a heading.
+        longest = max(map(len, heading.split()), default=0)
+        table.add_column(heading, justify="right" if index else "left", overflow="fold", min_width=longest)
     for row in rows:
         table.add_row(*row)
     typer.echo(title)

@@ -14,14 +14,13 @@ from securefed.reports.page import COLOURS, literal, panels, render
 from securefed.reports.scores import evidence_table, metric_tables, scored_on
 from securefed.rul.alarms import FALSE_ALARMS, warning_curve
 from securefed.rul.evidence import headline
-from securefed.rul.forecast import Forecast
 from securefed.rul.intervals import LEVEL
 from securefed.rul.plan import Plan
 from securefed.rul.survival import interval_calibration, risk_calibration
 from securefed.rul.targets import label_cap
 
 MOST_ASSETS = 6  # with a figure each
-MOST_POINTS, MOST_CURVES, MOST_FEATURES = 2000, 50, 15  # in one figure
+MOST_POINTS, MOST_MARKS, MOST_CURVES, MOST_FEATURES = 2000, 30, 50, 15  # in one figure
 MOST_COLUMNS = 8  # of groups of clients; there are more metrics than that
 SIZE = (3.7, 2.9)  # inches. Each figure has one panel, so that a narrow page can stack them.
 
@@ -67,6 +66,7 @@ def run_report(
             for kind, table in metric_tables(summary).items()
         },
         figures=figures,
+        has_running=any(rows["truth"].isna().groupby(rows["asset"]).all().any() for rows in scored.values()),
         cap=f"{label_cap(plan):,g}",
         level=f"{LEVEL:.0%}",
         plan=plan.to_toml(),
@@ -131,10 +131,10 @@ def _band(plan: Plan, title: str, rows: pd.DataFrame) -> Figure:
     figure, panel = _figure(title, "age", "RUL")
     failure = (rows["truth"] + rows["age"]).max()
     rows = rows.iloc[::-1].iloc[:: -(-len(rows) // MOST_POINTS)]
-    age, location, scale = (rows[name].to_numpy(float) for name in ("age", "location", "scale"))
-    panel.plot(age, rows["rul"], label="predicted")
-    if not np.isnan(location).any():
-        low, high = Forecast.of(plan, location, scale, age).interval(LEVEL)
+    age, low, high = (rows[name].to_numpy(float) for name in ("age", "low", "high"))
+    # Between rows that lie far apart nothing was predicted, so the rows themselves are marked.
+    panel.plot(age, rows["rul"], ".-" if len(rows) <= MOST_MARKS else "-", label="predicted")
+    if not np.isnan(low).all():
         panel.fill_between(age, low, high, color=COLOURS[0], alpha=0.2, lw=0, label=f"{LEVEL:.0%} interval")
     if not np.isnan(failure):
         # The truth bends at the cap, which may lie between two rows.

@@ -42,7 +42,7 @@ ERRORS = {  # on the rows whose truth is known
     "fraction_rmse": Meaning("life-fraction RMSE", "lower"),
     "fraction_loss": Meaning("MSE + max error", "lower"),
 }
-COUNTS = {"assets": Meaning("assets"), "running": Meaning("running assets")}
+COUNTS = {"assets": Meaning("failed assets"), "running": Meaning("running assets")}
 BUILT_IN = {
     **ERRORS,
     "crps": Meaning("CRPS", "lower"),

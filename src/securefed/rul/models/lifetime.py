@@ -30,6 +30,7 @@ from securefed.rul.task import FleetTask
 
 MEMBERS = 4  # without differential privacy, each of which leaves out one fold of the assets
 SEEN_SHARE = 0.0
+JITTER = 0.0
 MOST_MOMENTS = 200  # of an asset, kept for training
 MOST_WEIGHT = 8.0  # in label caps: a longer record weighs no more
 CLIENT_ROUNDS, CLIENT_JITTER = 50, 0.04
