@@ -41,6 +41,7 @@ def assert_as_in_process(deployment):
     for name in deployment.names:
         assert same_tensors(deployment.model(name), expected.predictors[name].learnt)
         assert not transcript.compare(client_folder(deployment.folder(name), name)).differing
+    return expected
 
 
 def test_a_masked_run_outlives_a_killed_site_and_a_killed_coordinator(tmp_path, start, capsys):
@@ -48,7 +49,7 @@ def test_a_masked_run_outlives_a_killed_site_and_a_killed_coordinator(tmp_path, 
     first, *others = deployment.names
     site = start(deployment, first, killed_in_round=2)
     sites = [start(deployment, name) for name in others]
-    hub = start(deployment, "hub", killed_in_round=5)
+    hub = start(deployment, "hub", killed_in_round=15)  # in the training, and the site before it
 
     site.ends_with(KILLED)
     hub.wait_for(f"Round 3, no differential privacy. Waiting: '{first}' is ")
@@ -61,8 +62,8 @@ def test_a_masked_run_outlives_a_killed_site_and_a_killed_coordinator(tmp_path, 
     for party in (start(deployment, "hub"), *sites):
         party.ends_with(0)
 
-    assert_as_in_process(deployment)
-    assert "Finished after 9 rounds" in "".join(status(tmp_path / "hub"))
+    expected = assert_as_in_process(deployment)
+    assert f"Finished after {expected.cost['rounds']} rounds" in "".join(status(tmp_path / "hub"))
     folder = deployment.folder(first)
     assert execute(["predict", str(folder), str(tmp_path / f"{first}-test.csv")]) == 0
     assert capsys.readouterr().out.startswith("asset,time,rul,low,high\nt0,")

@@ -19,9 +19,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "flower_app"
 
 
 def test_the_example_runs_under_flwr_run_on_three_stock_supernodes(tmp_path):
-    deployment = Deployment(tmp_path, rounds=1)
+    deployment = Deployment(tmp_path)
     del deployment.tables["coordinator"]
-    deployment.write_plan(rounds=1)
+    # Every message starts a process, so the sums for reference values and intervals are left out.
+    deployment.write_plan(rounds=1, features="wear", intervals=False)
     nodes = [f'site="{tmp_path / name}" plan="{deployment.plan}"' for name in deployment.names]
     with stock_flower(tmp_path, nodes) as run:
         log = run(EXAMPLE, f'plan="{deployment.plan}" out="{tmp_path / "run"}"')

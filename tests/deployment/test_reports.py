@@ -147,7 +147,7 @@ def test_a_site_that_is_always_in_a_transfer_is_not_waited_for_without_end(run, 
     ],
 )
 def test_a_stopped_member_is_named_until_it_answers_again(run, clock, kind, names_the_run, words):
-    deployment, sites = run()
+    deployment, sites = run(features="wear", intervals=False)
     site = sites["plant-0"]
 
     def answer(name, request):

@@ -51,9 +51,11 @@ def test_a_plan_may_change_its_comments_but_not_its_values(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("options", [{"hidden": 2}, {"model": "gbdt", "depth": 2, "features": "thesis"}])
+@pytest.mark.parametrize(
+    "options", [{"model": "trend", "hidden": 2}, {"model": "gbdt", "depth": 2, "features": "thesis"}]
+)
 def test_a_flip_in_a_model_of_format_1_gives_no_traceback(options, tmp_path):
-    result = securefed.run(make_federation(), rounds=2, out=tmp_path, **options)
+    result = securefed.run(make_federation(), rounds=2, intervals=False, out=tmp_path, **options)
     path = tmp_path / "clients/plant-0/model.safetensors"
     safetensors.numpy.save_file(result.predictors["plant-0"].learnt, path)
     refused = 0
