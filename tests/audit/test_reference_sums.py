@@ -1,5 +1,7 @@
 """The audit lists the sums that buy reference values, replays them, and finds their faults."""
 
+from dataclasses import replace
+
 import numpy as np
 from audited_fleets import run_into
 from small_fleets import make_federation
@@ -35,6 +37,15 @@ def test_the_attacks_see_the_votes_and_the_levels_that_the_run_had():
     assert learner.export()["spread"].any()
     given = simulator.for_small_fleets().data.reference
     np.testing.assert_array_equal(np.array(given["heat"])[:, 0], learner.export()["typical"][:, 0])
+
+
+def test_a_sampled_run_with_some_public_values_is_replayed_without_buying_the_others():
+    data = FEDERATION.plan.data.model_copy(update={"reference": {"wear": (40, 20)}})
+    federation = replace(FEDERATION, plan=FEDERATION.plan.model_copy(update={"data": data}))
+    simulator = FleetSimulator(prepare(federation, sampling_rate=0.5, **PRIVATE))
+    assert simulator.plan.training.features == "levels"
+    assert [query.label for query in simulator.opening[0]] == ["gradient"]
+    assert mechanism.measure_clipping(simulator, simulator.plan.privacy).check.status == "passed"
 
 
 def test_votes_beyond_their_bound_are_found(monkeypatch):

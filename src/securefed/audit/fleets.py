@@ -1,6 +1,6 @@
 """Simulations of a run on fleets of assets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,24 +41,35 @@ class FleetSimulator(Simulator):
     def outlier(self, asset: Asset) -> Asset:
         return replace(self.canary(asset), sensors=asset.sensors * self.spikes(asset.sensors.shape))
 
+    def variant(self, **options: Any) -> Configuration:
+        """If the run bought no reference values, neither does a variant that could, so the sums match."""
+        plan, variant = self.plan, super().variant(**options)
+        if not plan.privacy or plan.training.features != "levels" or references_share(plan):
+            return variant
+        without = dict.fromkeys(plan.data.features, (0.0, NO_LEVEL))
+        return _with_reference(variant, without | (plan.data.reference or {}))
+
     def for_small_fleets(self, **options: Any) -> Configuration:
         """Reference values that the run bought are public here, since a few assets could not buy them."""
-        variant = self.variant(**options)
-        if self.plan.training.features != "levels" or not references_share(self.plan):
+        plan, variant = self.plan, self.variant(**options)
+        if plan.training.features != "levels" or not references_share(plan):
             return variant
         learnt = self.opening[2].export()
-        pairs = np.stack([learnt[TYPICAL], np.where(learnt[SPREAD] > 0, learnt[SPREAD], NO_LEVEL)], axis=-1)
-        tables = variant.model_dump()
-        tables["data"]["reference"] = dict(
-            zip(self.plan.data.features, pairs.swapaxes(0, 1).tolist(), strict=True)
-        )
-        return Plan.parse(tables)
+        spread = np.where(learnt[SPREAD] > 0, learnt[SPREAD], NO_LEVEL)
+        by_sensor = np.array([learnt[TYPICAL], spread]).T.tolist()
+        return _with_reference(variant, dict(zip(plan.data.features, by_sensor, strict=True)))
 
     def model_output(self, task: AnyTask, asset: Asset) -> Vector:
         """The predictions at each row of the asset, and the location and log scale of any intervals."""
         plan, learnt = task.configuration, task.learner.export()
         found = estimates_of(plan, learnt, self.model.outputs(plan, learnt, [asset])[0], asset.age)
         return np.nan_to_num(np.concatenate([found.output, found.location, np.log(found.scale)]))
+
+
+def _with_reference(plan: Configuration, reference: Mapping[str, Any]) -> Plan:
+    tables = plan.model_dump()
+    tables["data"]["reference"] = reference
+    return Plan.parse(tables)
 
 
 def experiment_of(

@@ -120,7 +120,8 @@ class Comparison:
         def row(epsilon: str, name: str, runs: pd.DataFrame) -> list[str]:
             mean, half = self.spread(runs)
             count = runs[self.metric].count()
-            cells = [epsilon, name, number(mean) if count else "", f"±{half:.2g}" if half else "", str(count)]
+            margin = f"±{float(f'{half:.2g}'):,g}" if half else ""
+            cells = [epsilon, name, number(mean) if count else "", margin, str(count)]
             cells += [number(runs[name].mean(skipna=False)) for name in self.own_metrics]
             if self.ranked:
                 cells += [
