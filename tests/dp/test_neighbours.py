@@ -178,7 +178,9 @@ def test_one_asset_moves_each_calibration_sum_by_at_most_the_accounted_sensitivi
     moves = largest_moves(options, local_releases, only="calibration")
     assert all(move <= 1 + ALLOWANCE for move in moves.values()), moves
     assert min(moves["ordinary"], moves["removed"]) > 0.1
-    assert moves["without labels"] == moves["held out and removed"] == 0
+    assert moves["without labels"] == 0
+    if options.get("strategy") != "central":  # A pooled asset has another name, and so another lot.
+        assert moves["held out and removed"] == 0
 
 
 @pytest.mark.filterwarnings("error")

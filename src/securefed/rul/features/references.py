@@ -143,6 +143,13 @@ class _Ballot:
         return Findings(_with_public(self.plan, *tables))
 
 
+class _Step(Staged):
+    """A step of a search. What it finds may be NaN, and is no part of the model."""
+
+    def export(self) -> Tensors:
+        return self.current.export()
+
+
 def _exact_search(ballot: _Ballot) -> Trainer:
     """The typical reading, and then the typical distance from it."""
 
@@ -167,7 +174,7 @@ def _private_search(ballot: _Ballot, budget: Budget) -> Trainer:
     shares, centres = _shares(ballot.plan), ballot.votes(lambda own, _: _medians(own))
 
     def search(name: str, votes: Votes, grid: Search, then: Callable[[Floats], Trainer]) -> Trainer:
-        return Staged(Medians(name, votes, grid, budget, shares[name]), lambda found: then(found[name]))
+        return _Step(Medians(name, votes, grid, budget, shares[name]), lambda found: then(found[name]))
 
     def then_coarse(unit: Floats) -> Trainer:
         votes = replace(centres, values=np.arcsinh(centres.values / (COARSE_UNIT * unit)))
