@@ -41,7 +41,7 @@ NEIGHBOURS = {
 
 def moves(extra, **options):
     """How far these extra assets move each of one client's vectors, in clips, given the same totals."""
-    federation = make_federation(tests=0)
+    federation = make_federation(tests=1)  # Without test assets, an extra one might be held out.
     fleet = federation.fleets["plant-0"]
     larger = replace(fleet, train=[*fleet.train[:3], *extra, *fleet.train[3:]])
     learners, neighbours = (

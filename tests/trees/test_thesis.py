@@ -81,7 +81,10 @@ def test_thesis_features_never_look_ahead(epsilon):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_every_feature_has_a_name_of_its_own(name):
     pipeline = PIPELINES[name]
-    width = pipeline.compute(FEDERATION.plan, fitted_statistics(FEDERATION), ASSET).shape[1]
+    fitted = {}
+    if pipeline.statistics:
+        fitted = sum_to_the_end([pipeline.statistics(FEDERATION.plan, [ASSET], None)])[0].export()
+    width = pipeline.compute(FEDERATION.plan, fitted, ASSET).shape[1]
     assert len(pipeline.names(SENSORS)) == len(set(pipeline.names(SENSORS))) == width
 
 

@@ -121,7 +121,7 @@ class Simulator(ABC):
     def opening(self) -> tuple[list[Query], list[Vector], Trainer]:
         """The sums up to the first step of training, their totals, and a learner that has absorbed them."""
         learner = self.task(self.known_draws, self.assets[: self.most_assets(12)]).learner
-        queries, totals = [], []
+        queries, totals = list[Query](), list[Vector]()
         while not learner.progress() and (query := learner.describe()):
             total = learner.contribute()
             # A private statistic of so few assets finds nothing, and the later sums would then be empty.
