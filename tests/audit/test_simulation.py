@@ -104,7 +104,7 @@ def test_noise_hides_whether_an_asset_took_part():
 def test_a_client_that_dominates_is_an_exposure():
     simulator = simulator_of(two_regime_federation((30, 2, 2)), rounds=2)
     assert "'plant-0'" in verdict._dominance(simulator)["one client dominates"]
-    assert not verdict._dominance(simulator_of(rounds=2, features="wear"))
+    assert not verdict._dominance(simulator_of(rounds=2, features="wear", intervals=False))
 
 
 def test_cells_of_the_exact_reference_sums_that_hold_one_client_are_an_exposure():

@@ -242,6 +242,17 @@ def test_a_private_model_is_no_start_where_privacy_changes_what_its_weights_mean
     refused(deployment, "was trained with differential privacy", start=earlier, folder=tmp_path / "run")
 
 
+def test_a_private_run_resumes_in_every_sum_and_spends_its_epsilon_once(tmp_path):
+    # This epsilon buys reference values and a calibration.
+    deployment = Deployment(tmp_path, cap=20.0, epsilon=20, assets=100, rounds=2)
+    results = next(filter(None, (deployment.run_here(exchanges=1) for _ in range(40))))
+    learnt = results[SITE].predictors[SITE].learnt
+    assert {"typical", "spread", "calibration.shifts"} <= learnt.keys()
+    assert all(np.isfinite(tensor).all() for tensor in learnt.values())
+    assert all(same_tensors(deployment.model(name), learnt) for name in deployment.names)
+    assert 19.9 < results[SITE].privacy["epsilon"] <= 20
+
+
 def test_trees_deploy_too(tmp_path):
     deployment = Deployment(tmp_path, model="gbdt", rounds=2)
     deployment.run_here()
