@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from small_fleets import HORIZON, SENSORS, make_asset, make_federation, sum_to_the_end
 
-from securefed.rul.features.levels import level_names, levels, wear, wear_names
+from securefed.rul.features.levels import level_names, levels, wear
+from securefed.rul.features.pipelines import PIPELINES
 from securefed.rul.features.readings import with_held_rows, without_strays
 from securefed.rul.features.references import find_references
 from securefed.rul.fleet import Asset
@@ -46,10 +47,10 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize(("features", "names"), [(levels, level_names), (wear, wear_names)])
+@pytest.mark.parametrize("name", ["rises", "levels", "wear"])
 @pytest.mark.parametrize("kind", AWKWARD)
-def test_no_feature_changes_when_later_rows_do(features, names, kind):
-    asset = AWKWARD[kind]
+def test_no_feature_changes_when_later_rows_do(name, kind):
+    asset, features, names = AWKWARD[kind], PIPELINES[name].compute, PIPELINES[name].names
     whole = features(PLAN, FITTED, asset)
     assert whole.shape == (len(asset), len(names(SENSORS)))
     assert np.abs(whole).max() < 100

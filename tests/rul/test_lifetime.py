@@ -12,7 +12,7 @@ import securefed
 from securefed.experiments.run import prepare
 from securefed.rul.fleet import Asset, Fleet
 from securefed.rul.forecast import Forecast
-from securefed.rul.models.lifetime import EXACT, censored_likelihood
+from securefed.rul.models.lifetime import TEMPERING, censored_likelihood
 
 QUICK = {"rounds": 60, "learning_rate": 0.05, "evidence": False}
 
@@ -98,7 +98,7 @@ def test_the_loss_and_the_forecast_are_one_truncated_logistic_distribution():
     alive, then = logistic.sf(np.log(offset)), np.log(life + offset)
     outputs = torch.tensor([location, np.log(scale)]).expand(2, 1, 1, 2)
     targets = torch.tensor([[[then, np.log(offset), failed, 1, -1]] for failed in (1, 0)])
-    chances = (-censored_likelihood(outputs, targets) / scale**EXACT.tempering).exp()
+    chances = (-censored_likelihood(outputs, targets) / scale**TEMPERING).exp()
     np.testing.assert_allclose(chances, [logistic.pdf(then) / alive, logistic.sf(then) / alive])
 
     forecast = Forecast(*np.array([[location], [scale], [offset]]), cap=100.0)

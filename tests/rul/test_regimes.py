@@ -83,9 +83,10 @@ def test_a_run_of_format_1_goes_on_with_the_rows_that_it_began_with():
     assert same_tensors(sum_to_the_end([resumed])[0].export(), sum_to_the_end([earlier])[0].export())
 
 
-def test_an_unknown_regime_gives_no_number_and_no_name_reaches_the_coordinator(tmp_path):
+@pytest.mark.parametrize("features", ["fleet", "rises"])
+def test_an_unknown_regime_gives_no_number_and_no_name_reaches_the_coordinator(tmp_path, features):
     frames = {name: table([number, 3], 600) for number, name in enumerate("abc")}
-    securefed.run(PLAN, frames=frames, features="fleet", rounds=1, transcript="all", out=tmp_path)
+    securefed.run(PLAN, frames=frames, features=features, rounds=1, transcript="all", out=tmp_path)
     assert b"recipe" not in (tmp_path / "coordinator/transcript.sqlite").read_bytes()
     rows = pd.concat([table([1, 2], 50), table([3, 4], 50).assign(u=1)])
     with pytest.warns(UserWarning, match="asset '1': unknown regime.* at t 1;"):

@@ -14,7 +14,7 @@ from securefed.experiments.run import Experiment, prepare
 from securefed.learning.configuration import Configuration
 from securefed.protocol.learner import Vector
 from securefed.rul.estimates import estimates_of
-from securefed.rul.features.references import SPREAD, TYPICAL, references_share
+from securefed.rul.features.references import SPREAD, TYPICAL, WITH_LEVELS, references_share
 from securefed.rul.fleet import Asset, Federation
 from securefed.rul.models import model_of
 from securefed.rul.models.factory import ModelOption
@@ -44,7 +44,7 @@ class FleetSimulator(Simulator):
     def variant(self, **options: Any) -> Configuration:
         """If the run bought no reference values, neither does a variant that could, so the sums match."""
         plan, variant = self.plan, super().variant(**options)
-        if not plan.privacy or plan.training.features != "levels" or references_share(plan):
+        if not plan.privacy or plan.training.features not in WITH_LEVELS or references_share(plan):
             return variant
         without = dict.fromkeys(plan.data.features, (0.0, NO_LEVEL))
         return _with_reference(variant, without | (plan.data.reference or {}))
@@ -52,7 +52,7 @@ class FleetSimulator(Simulator):
     def for_small_fleets(self, **options: Any) -> Configuration:
         """Reference values that the run bought are public here, since a few assets could not buy them."""
         plan, variant = self.plan, self.variant(**options)
-        if plan.training.features != "levels" or not references_share(plan):
+        if plan.training.features not in WITH_LEVELS or not references_share(plan):
             return variant
         learnt = self.opening[2].export()
         spread = np.where(learnt[SPREAD] > 0, learnt[SPREAD], NO_LEVEL)

@@ -71,7 +71,7 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
 
 def _depends_on_privacy(plan: Plan) -> bool:
     """Whether the network or its features have other constants under differential privacy."""
-    return plan.training.model == "lifetime" or plan.training.features in ("levels", "wear")
+    return plan.training.model == "lifetime" or plan.training.features in ("rises", "levels", "wear")
 
 
 def _meaning(plan: Plan) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Training(TreeSettings):
     )
     target: Literal["rul", "fraction"] = option("rul", "The remaining life, or its share of the whole life.")
     label_cap: float | None = option(None, "The largest RUL to learn and predict, if not the horizon.", gt=0)
-    features: str = option("trend", "levels, wear, trend, own, fleet or thesis.")
+    features: str = option("trend", "rises, levels, wear, trend, own, fleet or thesis.")
     rows: int = option(48, "Rows or windows drawn from each asset in a step.", ge=1, le=4096)
     hidden: int = option(32, "The width of a network.", ge=1, le=4096)
     window: int | None = option(None, "An own model sees windows of this many rows.", ge=1, le=4096)

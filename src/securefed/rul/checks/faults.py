@@ -11,7 +11,8 @@ from securefed.rul.checks.frozen import CERTAIN, SHORTEST, UNUSUAL, Flags, froze
 from securefed.rul.checks.profile import MISSABLE, Profile, change_rates
 from securefed.rul.data.federations import BUILT_IN
 from securefed.rul.data.gaps import fill_gaps
-from securefed.rul.features.fleet_scaled import in_unknown_regime
+from securefed.rul.features.fleet_scaled import statistics_of
+from securefed.rul.features.references import TYPICAL, references_at
 from securefed.rul.features.trend import LONG_MEMORY, SHORT_MEMORY
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
@@ -84,8 +85,19 @@ class Examiner:
             faults[:] = f"late start: its first readings are those of a worn asset; {remedy}"
         return ""
 
+    def _in_unknown_regime(self, asset: Asset) -> Flags:
+        """The rows that a model with exact fleet statistics cannot scale."""
+        if "mean" in self.learnt:
+            statistics = statistics_of(asset, self.learnt)
+        elif TYPICAL in self.learnt and not self.plan.privacy:  # Noise also hides regimes that training met.
+            statistics = references_at(self.learnt, asset.regime)
+        else:
+            return np.zeros(len(asset), bool)
+        # A regime in which every sensor reads zero has statistics of zero too.
+        return np.asarray(~np.hstack(statistics).any(axis=1) & np.nan_to_num(asset.sensors).any(axis=1))
+
     def _mark_unknown_regimes(self, asset: Asset, faults: NDArray[np.object_]) -> str:
-        unknown = in_unknown_regime(asset, self.learnt)
+        unknown = self._in_unknown_regime(asset)
         if not unknown.any():
             return ""
         recent = asset.age - _latest(unknown, asset.age) <= SHORT_MEMORY * self.period

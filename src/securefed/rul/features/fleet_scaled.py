@@ -66,25 +66,15 @@ def rows_of_regimes(
     return rows, fitted[REGIMES][rows] == codes
 
 
-def _statistics_of(asset: Asset, fitted: Tensors) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def statistics_of(asset: Asset, fitted: Tensors) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The means and the deviations for each row. Both are zero in a regime that training never met."""
     rows, listed = rows_of_regimes(asset.regime, fitted, len(fitted["mean"]))
     return fitted["mean"][rows] * listed[:, None], fitted["deviation"][rows] * listed[:, None]
 
 
-def in_unknown_regime(asset: Asset, fitted: Tensors) -> NDArray[np.bool_]:
-    """The rows that a model with fleet statistics cannot scale."""
-    if "mean" not in fitted:
-        return np.zeros(len(asset), bool)
-    mean, deviation = _statistics_of(asset, fitted)
-    known = mean.any(axis=1) | deviation.any(axis=1)
-    # A regime in which every sensor reads zero has statistics of zero too.
-    return np.asarray(~known & np.nan_to_num(asset.sensors).any(axis=1))
-
-
 def z_scores(asset: Asset, fitted: Tensors) -> NDArray[np.float64]:
     """Zero where a reading is missing, or the fleets never varied in that sensor and regime."""
-    mean, deviation = _statistics_of(asset, fitted)
+    mean, deviation = statistics_of(asset, fitted)
     varies = deviation > 1e-10 * np.abs(mean)  # anything less is rounding in the mean
     scores = np.divide(asset.sensors - mean, deviation, out=np.zeros_like(mean), where=varies)
     return np.clip(np.nan_to_num(scores), -LIMIT, LIMIT)

@@ -17,11 +17,12 @@ RECENT, MIDDLE, LONG = 0.02, 0.1, 0.5  # memories, in horizons
 YOUNG = 0.05  # in horizons: it is added to the age, to keep its logarithm finite
 OLDEST = 1e12  # in horizons
 FARTHEST = 1e4  # in spreads
-AGE, SHARES = len(GAINS), slice(len(GAINS) + 1, None)  # among the columns of `trend`
+AGE, SHARES = len(GAINS), slice(len(GAINS) + 1, -2)  # among the columns of `wear`
 
 # Without differential privacy and with it, where they decide what the budget is spent on
-AGE_GAINS, LOG_AGE_GAINS, SUMMARY_GAINS = (1.0, 3.5), (1.0, 0.5), (1.0, 1.0)
-LEVEL_GAINS = (2.5, 2.5, 2.5), (2.0, 1.5, 0.5)  # for all sensors together
+AGE_GAINS, LOG_AGE_GAINS = (1.0, 5.0), (1.0, 0.35)
+LEVEL_GAIN, RISE_GAIN, RECENT_RISE_GAIN = 4.0, 3.0, 2.5  # for all sensors together
+SUMMARY_GAIN, USUAL_SIZE = 1.0, 0.7
 
 
 def wear(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
@@ -30,25 +31,22 @@ def wear(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
     return _wear(plan, steady)[rows]
 
 
-def levels(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
-    """`wear`, then two summaries of the levels, then each sensor's level and two measures of its change."""
+def levels(plan: Plan, fitted: Tensors, asset: Asset, *, rises: bool = False) -> NDArray[np.float32]:
+    """`wear`, two summaries of the levels, and each sensor's level. `rises` adds two measures of its change."""
     steady, rows = with_held_rows(without_strays(asset), plan.data.horizon)
-    own, private = _wear(plan, steady), bool(plan.privacy)
+    own = _wear(plan, steady)
     typical, spread = references_at(fitted, steady.regime)
     away = (steady.sensors.clip(-LARGEST, LARGEST) - typical).clip(-FARTHEST * spread, FARTHEST * spread)
     scores = np.divide(away, spread, out=np.zeros_like(away), where=(spread > 0) & ~np.isnan(away))
     squashed = np.arcsinh(scores, dtype=np.float32).astype(np.float64)
-    gaps = np.diff(_age(plan, steady), prepend=0)
-    recent, middle, long = (moving_average(squashed, gaps / memory) for memory in (RECENT, MIDDLE, LONG))
-    root = max(scores.shape[1], 1) ** 0.5
-    along = np.einsum("ij,ij->i", recent, own[:, SHARES][:, :-2]) / root
-    size = np.sqrt(np.einsum("ij,ij->i", recent, recent)) / root - 0.7
-    by_sensor = (recent + middle) / 2, recent - long, recent - middle
-    columns = [
-        own,
-        *(SUMMARY_GAINS[private] * summary for summary in (along, size)),
-        *(gain / root * part for gain, part in zip(LEVEL_GAINS[private], by_sensor, strict=True)),
-    ]
+    gaps, root = np.diff(_age(plan, steady), prepend=0), max(scores.shape[1], 1) ** 0.5
+    recent, middle = (moving_average(squashed, gaps / memory) / root for memory in (RECENT, MIDDLE))
+    along = np.einsum("ij,ij->i", recent, own[:, SHARES])
+    size = np.sqrt(np.einsum("ij,ij->i", recent, recent)) - USUAL_SIZE
+    columns = [own, SUMMARY_GAIN * along, SUMMARY_GAIN * size, LEVEL_GAIN / 2 * (recent + middle)]
+    if rises:
+        long = moving_average(squashed, gaps / LONG) / root
+        columns += [RISE_GAIN * (recent - long), RECENT_RISE_GAIN * (recent - middle)]
     return np.column_stack([column.astype(np.float32, copy=False) for column in columns])[rows]
 
 
@@ -70,6 +68,7 @@ def wear_names(sensors: Sequence[str]) -> list[str]:
     return [*trend_names(sensors), "log age", "silence"]
 
 
-def level_names(sensors: Sequence[str]) -> list[str]:
-    by_sensor = [f"{sensor} {kind}" for kind in ("level", "rise", "recent rise") for sensor in sensors]
+def level_names(sensors: Sequence[str], *, rises: bool = False) -> list[str]:
+    kinds = ("level", "rise", "recent rise") if rises else ("level",)
+    by_sensor = [f"{sensor} {kind}" for kind in kinds for sensor in sensors]
     return [*wear_names(sensors), "level along the drift", "size of the levels", *by_sensor]

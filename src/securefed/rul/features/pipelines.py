@@ -1,7 +1,7 @@
 """The feature pipelines that a plan can name."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -36,8 +36,10 @@ class Pipeline:
     check: Callable[[Plan], None] = lambda plan: None  # refuses a plan that it cannot serve
 
 
+_LEVELS = Pipeline(levels, find_references, level_names, references_share, check_references)
 PIPELINES = {
-    "levels": Pipeline(levels, find_references, level_names, references_share, check_references),
+    "rises": replace(_LEVELS, compute=partial(levels, rises=True), names=partial(level_names, rises=True)),
+    "levels": _LEVELS,
     "wear": Pipeline(wear, names=wear_names),
     "trend": Pipeline(
         lambda plan, _, asset: trend(asset, plan.data.horizon, plan.training.target), names=trend_names

@@ -25,6 +25,7 @@ from securefed.rul.features.readings import MISSING_CODES
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 
+WITH_LEVELS = ("levels", "rises")  # the features that need reference values
 TYPICAL, SPREAD = "typical", "spread"  # the sums, and the tensors that they give
 SMALLEST = 1e-20  # of a spread
 NORMAL_SPREAD = 1.48  # A normal distribution's deviation is this many median distances.
@@ -80,8 +81,8 @@ def check_references(plan: Plan) -> None:
             )
     if not has_references(plan):
         raise InputError(
-            "the 'levels' features need reference values, which this run cannot buy from its privacy budget: "
-            "give rough, public ones in data.reference, or leave features out"
+            f"the {plan.training.features!r} features need reference values, which this run cannot buy from "
+            "its privacy budget: give rough, public ones in data.reference, or leave features out"
         )
 
 
@@ -103,9 +104,9 @@ def find_references(plan: Plan, assets: Sequence[Asset], budget: Budget | None) 
 
 
 def references_at(fitted: Tensors, regime: NDArray[np.int64]) -> tuple[Floats, Floats]:
-    """The typical values and the spreads for each row. A regime that training never met has no spread."""
+    """The typical values and the spreads for each row. Both are 0 in a regime that training never met."""
     groups, is_listed = rows_of_regimes(regime, fitted, len(fitted[TYPICAL]))
-    return fitted[TYPICAL][groups], fitted[SPREAD][groups] * is_listed[:, None]
+    return fitted[TYPICAL][groups] * is_listed[:, None], fitted[SPREAD][groups] * is_listed[:, None]
 
 
 def _sought(plan: Plan) -> list[int]:

@@ -1,6 +1,6 @@
 """The default model: small networks that give a distribution of the remaining life."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,11 @@ from securefed.rul.targets import Column, label_cap
 from securefed.rul.task import FleetTask
 
 MEMBERS = 4  # without differential privacy, each of which leaves out one fold of the assets
-SEEN_SHARE = 0.0
-JITTER = 0.0
+# One member errs more than their mean does, so calibration sees it moved this far towards that mean.
+SEEN_SHARE = 0.2
+FIRST_LOCATION, FIRST_LOG_SCALE, DRIFT_SLOPE = -0.3, -1.9, -0.35  # more drift means less life
+STRETCH_GAIN = 0.3
+TEMPERING = 0.75  # the power of its scale by which a row weighs
 MOST_MOMENTS = 200  # of an asset, kept for training
 MOST_WEIGHT = 8.0  # in label caps: a longer record weighs no more
 CLIENT_ROUNDS, CLIENT_JITTER = 50, 0.04
@@ -38,25 +41,20 @@ CLIENT_ROUNDS, CLIENT_JITTER = 50, 0.04
 
 @dataclass(frozen=True)
 class Recipe:
-    """The constants of a network. The gains decide how a clipped gradient is shared among the layers."""
+    """A network's first weights, and its layers' gains, which decide how they share a clipped gradient."""
 
-    location: float = -0.3  # before any training
-    drift_slope: float = -0.25  # more drift means less life
-    log_scale: float = -1.5
-    scale_slope: float = 0.0
-    body_deviation: float = 0.1
-    mix_deviation: float = 0.3
-    mix_gain: float = 1.0
-    doubt_gain: float = 0.3
-    linear_gain: float = 0.3
-    head_gain: float = 1.0
-    tempering: float = 0.5  # the power of its scale by which a row weighs
+    activation: Callable[[Tensor], Tensor]
+    body_deviation: float
+    mix_deviation: float
+    mix_gain: float
+    linear_gain: float
+    head_gain: float
 
 
-EXACT = Recipe()
-PRIVATE = Recipe(
-    body_deviation=0.15, mix_deviation=1.0, mix_gain=0.3, doubt_gain=0.05, linear_gain=0.2, head_gain=0.3
+EXACT = Recipe(
+    torch.tanh, body_deviation=0.1, mix_deviation=0.3, mix_gain=1.0, linear_gain=0.2, head_gain=1.0
 )
+PRIVATE = Recipe(silu, body_deviation=0.15, mix_deviation=1.0, mix_gain=0.3, linear_gain=0.2, head_gain=0.3)
 
 
 class Lifetime(nn.Module):
@@ -72,8 +70,7 @@ class Lifetime(nn.Module):
         members, hidden = 1 if plan.privacy else MEMBERS, plan.training.hidden
         self.body = nn.Linear(width, members * hidden)
         self.linear = nn.Linear(width, members, bias=False)
-        self.mix = nn.Parameter(torch.zeros(2, members, 1, hidden))
-        nn.init.normal_(self.mix[0], std=recipe.mix_deviation / hidden**0.5)
+        self.mix = nn.Parameter(torch.randn(members, hidden) * recipe.mix_deviation / hidden**0.5)
         self.head = nn.Parameter(torch.zeros(4, members))
         nn.init.normal_(self.body.weight, std=recipe.body_deviation)
         nn.init.normal_(self.body.bias, std=0.4)
@@ -82,14 +79,12 @@ class Lifetime(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         recipe = self.recipe
         # One product with blocks on the diagonal is faster than one for each member.
-        blocks = self.mix * torch.eye(self.mix.shape[1], device=rows.device)[..., None]
-        mixed, doubt = linear(silu(self.body(rows)), blocks.flatten(2).flatten(0, 1)).chunk(2, -1)
-        score = recipe.drift_slope * rows[..., :1] + recipe.linear_gain * self.linear(rows)
-        score = score + recipe.mix_gain * mixed
+        blocks = torch.eye(len(self.mix), device=rows.device)[..., None] * (recipe.mix_gain * self.mix)
+        score = linear(recipe.activation(self.body(rows)), blocks.flatten(1))
+        score = score + recipe.linear_gain * self.linear(rows) + DRIFT_SLOPE * rows[..., :1]
         gain, shift, widening, slope = (recipe.head_gain * self.head).unbind()
-        location = recipe.location + shift + (1 + 0.3 * gain) * score
-        log_scale = recipe.log_scale + widening + (recipe.scale_slope + slope) * location.clamp(-3, 1)
-        log_scale = log_scale + recipe.doubt_gain * doubt
+        location = torch.addcmul(FIRST_LOCATION + shift, 1 + STRETCH_GAIN * gain, score)
+        log_scale = torch.addcmul(FIRST_LOG_SCALE + widening, slope, location.clamp(-3, 1))
         return torch.stack([location, log_scale.clamp(-5, 1)], -1)
 
 
@@ -105,7 +100,7 @@ def censored_likelihood(outputs: Tensor, targets: Tensor) -> Tensor:
     then = (survived - location) * sharpness
     losses = softplus(then) - softplus((now - location) * sharpness) + failed * (softplus(-then) + log_scale)
     is_taught = fold != torch.arange(outputs.shape[-2], device=fold.device)
-    return (losses * (weight * is_taught * (EXACT.tempering * log_scale.detach()).exp())).mean((-1, -2))
+    return (losses * (weight * is_taught * (TEMPERING * log_scale.detach()).exp())).mean((-1, -2))
 
 
 class Moments(Rows):
@@ -182,7 +177,9 @@ def _moments_of(learner: Trainer) -> Moments:
 
 def defaults(plan: Plan) -> dict[str, Any]:
     """The options that `lifetime` takes where the plan leaves them open."""
-    common: dict[str, Any] = {"features": "levels" if has_references(plan) else "wear", "average": 0.3}
+    # Under privacy the rises would cost more noise than they are worth.
+    features = ("levels" if has_references(plan) else "wear") if plan.privacy else "rises"
+    common: dict[str, Any] = {"features": features, "average": 0.3}
     if plan.privacy and plan.privacy.unit == "asset":
         steps = {"rounds": 100, "learning_rate": 0.04, "momentum": 0.7, "clip": 0.2}
         return common | steps | {"hidden": 12, "rows": 8, "average": 0.4}
@@ -190,7 +187,7 @@ def defaults(plan: Plan) -> dict[str, Any]:
         clip = client_clip(plan, CLIENT_ROUNDS, CLIENT_JITTER)
         steps = {"rounds": CLIENT_ROUNDS, "clip": clip, "learning_rate": 0.1, "momentum": 0.5}
         return common | steps | {"hidden": 12, "rows": 16, "batch_size": 32, "local_epochs": 2}
-    steps = {"rounds": 300, "learning_rate": 0.025, "weight_decay": 0.05, "local_epochs": 0}
+    steps = {"rounds": 240, "learning_rate": 0.03, "weight_decay": 0.1, "local_epochs": 0}
     return common | steps | {"hidden": 16, "rows": 8, "batch_size": 256}
 
 
