@@ -48,7 +48,7 @@ def imports_from_flower(path):
 def find(place):
     try:
         return resolve_name(place)
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         pytest.fail(f"Flower {version('flwr')} has no {place}: update {ADAPTER.name}", pytrace=False)
 
 

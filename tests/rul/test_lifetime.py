@@ -87,7 +87,7 @@ def test_predict_gives_an_ordered_interval_and_a_risk_that_rises():
     federation = make_federation()
     model = securefed.run(federation, **QUICK).predictors["plant-0"]
     rows = model.predict(as_frame(federation.fleets["plant-0"].test[:1]), every_row=True, within=10)
-    assert (0 <= rows["low"]).all()
+    assert (rows["low"] >= 0).all()
     assert ((rows["low"] <= rows["rul"]) & (rows["rul"] <= rows["high"]) & (rows["high"] <= HORIZON)).all()
     assert rows["risk"].iloc[0] < 0.05 < 0.9 < rows["risk"].iloc[-1]
 

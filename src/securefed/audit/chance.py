@@ -24,7 +24,7 @@ def surprise(words: Words) -> NDArray[np.float64]:
 
 def of_surprise(total: ArrayLike, count: int) -> float:
     """The chance that the largest of these totals, each over `count` uniform words, is reached by any."""
-    return float(special.gammaincc(count, np.max(total)) * np.size(total)) if count else 1.0
+    return float(special.gammaincc(count, np.asarray(total).max()) * np.size(total)) if count else 1.0
 
 
 def of_small(words: Words) -> float:

@@ -61,7 +61,7 @@ class DrillRun:
             raise RunError(f"the drill could not be set up: {client.error}")
         return reply[:STATEMENT_BYTES]
 
-    def earlier_run(self) -> "DrillRun":
+    def earlier_run(self) -> DrillRun:
         """Another run of the same members, whose messages a drill can replay."""
         return DrillRun(self.rules, len(self.manifest.names), self.simulation.identities)
 

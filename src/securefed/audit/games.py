@@ -158,8 +158,11 @@ def tell_membership_from_model(simulator: Simulator) -> Measurement:
         scores = np.array([model @ (exact[True] - exact[False]) for model in models])
         return accuracy(coins, scores > np.median(scores))
 
-    score = guess([predictions(plan, coin) if plan.privacy else exact[coin] for coin in coins])
-    scores: dict[View, Score] = {"control": guess([exact[coin] for coin in coins]), "allied_sums": score}
+    score = guess([predictions(plan, coin) if plan.privacy else exact[coin] for coin in coins.tolist()])
+    scores: dict[View, Score] = {
+        "control": guess([exact[coin] for coin in coins.tolist()]),
+        "allied_sums": score,
+    }
     if plan.aggregation.scheme != "ckks":
         scores["sums"] = score
     method = (

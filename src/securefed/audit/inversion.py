@@ -98,7 +98,7 @@ def _score(truth: Vector, guess: Vector) -> Score:
     return Score(value, chance.of_signs(agreement, np.ones(len(agreement))))
 
 
-def _gradients(network: "Network", plan: Plan, learnt: Tensors, inputs: Vector) -> Vector:
+def _gradients(network: Network, plan: Plan, learnt: Tensors, inputs: Vector) -> Vector:
     """For each row, the first entries of each layer's gradient, for an error of one and after any clip."""
     import torch
 

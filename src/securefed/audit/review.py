@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from securefed.audit import games, inversion, leakage, mechanism, verdict
 from securefed.audit.chance import ALARM
@@ -56,7 +56,6 @@ MECHANISM = {
     "noise": mechanism.measure_noise,
     "canaries": mechanism.bound_epsilon,
 }
-Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -80,10 +79,10 @@ def audit(
     *,
     data: Path | str | Federation | Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
     model: ModelOption | None = None,
-    module: "nn.Module | None" = None,
-    loss: "Loss | None" = None,
-    penalty: "Penalty | None" = None,
-    agreement: "Agreement | None" = None,
+    module: nn.Module | None = None,
+    loss: Loss | None = None,
+    penalty: Penalty | None = None,
+    agreement: Agreement | None = None,
     sites: Sequence[Path | str] = (),
     simulate: bool = True,
     out: Path | str | None = None,
@@ -216,7 +215,7 @@ def _simulator(
     return ItemSimulator(manifest, data, **embedded)
 
 
-def _attempt(measure: Callable[[Simulator], Found], simulator: Simulator | str) -> Found | str:
+def _attempt[Found](measure: Callable[[Simulator], Found], simulator: Simulator | str) -> Found | str:
     """The result, or the reason why there is none."""
     try:
         return simulator if isinstance(simulator, str) else measure(simulator)

@@ -27,7 +27,7 @@ class KnownSecrets:
         self.seeds: dict[int, bytes] = {}
 
     @classmethod
-    def revealed(cls, entries: Sequence[Entry], survivors: Collection[int]) -> "KnownSecrets":
+    def revealed(cls, entries: Sequence[Entry], survivors: Collection[int]) -> KnownSecrets:
         """What recovery from dropouts shows the coordinator: survivors' self masks, and the others' keys."""
         shares = {
             entry.statement.sender: messages.pieces(entry.payload, shamir.SHARE_BYTES)

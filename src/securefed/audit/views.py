@@ -54,14 +54,14 @@ class Testbed:
     clients: int
 
     @classmethod
-    def like(cls, rules: Aggregation, clients: int) -> "Testbed":
+    def like(cls, rules: Aggregation, clients: int) -> Testbed:
         """The testbed for a run with these `rules` and this number of `clients`."""
         changes = {"cohorts": 1, "accept_exposure": True}
         if (clients := clients // rules.cohorts) > MOST_CLIENTS:
             changes |= {"dropouts": min(rules.dropouts, 2), "colluders": min(rules.colluders, 2)}
         return cls(rules.model_copy(update=changes), min(clients, MOST_CLIENTS))
 
-    def under(self, scheme: Scheme) -> "Testbed":
+    def under(self, scheme: Scheme) -> Testbed:
         """The same testbed with another `scheme` of aggregation."""
         if scheme == self.rules.scheme:
             return self

@@ -33,7 +33,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]])
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
-def show_result(result: "Result") -> None:
+def show_result(result: Result) -> None:
     """Print a run's metrics and notes. The verdict and the warnings come last, where they stay in view."""
     from securefed.reports.notes import group_notes
     from securefed.reports.scores import evidence_table, metric_tables, scored_on

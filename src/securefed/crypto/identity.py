@@ -78,7 +78,7 @@ class Identity:
             key = serialization.load_pem_private_key(Path(path).read_bytes(), password=None)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}") from None
-        except (ValueError, TypeError, UnsupportedAlgorithm):
+        except ValueError, TypeError, UnsupportedAlgorithm:
             key = None
         if not isinstance(key, Ed25519PrivateKey):
             raise InputError(f"{path} is not an unencrypted Ed25519 private key in PEM form")

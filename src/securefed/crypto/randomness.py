@@ -1,7 +1,6 @@
 """Cryptographic randomness in bulk: AES-256 in counter mode."""
 
 import secrets
-from typing import TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -11,8 +10,6 @@ KEY_BYTES = 32
 BLOCK_BYTES = 2**17  # small enough to stay in the processor's cache
 BYTES_PER_NONCE = 2**35  # half of what GCM's counter reaches
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
-
-Word = TypeVar("Word", bound=np.integer)
 
 
 class KeyStream:
@@ -27,7 +24,7 @@ class KeyStream:
         self._nonce = -1
         self._next_nonce()
 
-    def words(self, count: int, dtype: type[Word]) -> NDArray[Word]:
+    def words[Word: np.integer](self, count: int, dtype: type[Word]) -> NDArray[Word]:
         """The next `count` integers, uniform over the whole range of `dtype`."""
         words = np.empty(count, dtype)
         raw = words.view(np.uint8).data

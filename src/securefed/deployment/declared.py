@@ -32,7 +32,7 @@ class DeclaredCharges:
             event = messages.validated(Declaration, fields).event
             for charge in merged([event] if event else []):
                 self._steps[upload.sender][replace(charge, steps=1)] += charge.steps
-        except (Malformed, InputError):
+        except Malformed, InputError:
             self._is_sound = False
 
     def epsilon(self, delta: float) -> float | None:

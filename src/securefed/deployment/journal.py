@@ -38,11 +38,11 @@ class Status(BaseModel):
     stops: dict[str, Stop] = {}  # at the coordinator, the members whose last answer was to stop
 
     @classmethod
-    def read(cls, folder: Path) -> "Status":
+    def read(cls, folder: Path) -> Status:
         """The status in a party's run `folder`."""
         try:
             return cls.model_validate_json((folder / STATUS).read_bytes())
-        except (OSError, ValidationError):
+        except OSError, ValidationError:
             raise InputError(f"{folder} is not the folder of a deployed run: no readable {STATUS}") from None
 
 

@@ -107,7 +107,7 @@ def _compare_with_finished_runs(ledger: Ledger, home: Path) -> None:
             extract = json.loads(path.read_bytes())
             run, private = bytes.fromhex(extract["run"]), extract["private"]
             lacks_charges = charged[run] < extract["charged_rounds"]
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise InputError(f"{path} is damaged: put it back or delete it") from None
         if lacks_charges:
             raise InputError(

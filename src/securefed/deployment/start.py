@@ -65,7 +65,7 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
         return safetensors.numpy.load(content)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except (safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError, AttributeError):
+    except safetensors.SafetensorError, json.JSONDecodeError, LookupError, TypeError, AttributeError:
         raise InputError(f"{path} is not the {SHARED_MODEL} of a deployed run") from None
 
 

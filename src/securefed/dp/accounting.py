@@ -159,7 +159,7 @@ def _prv_epsilon(events: tuple[Gaussian, ...], delta: float, error: float) -> fl
     try:
         with ignoring_warnings("opacus"), np.errstate(all="ignore", over="raise"):
             found = float(accountant.get_epsilon(delta * (1 - MARGIN), eps_error=error))
-    except (ArithmeticError, RuntimeError, ValueError):
+    except ArithmeticError, RuntimeError, ValueError:
         return math.inf
     return found * (1 + MARGIN) if found > 0 else math.inf
 

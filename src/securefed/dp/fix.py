@@ -1,6 +1,6 @@
 """A copy of a user's module that private training accepts."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -8,10 +8,8 @@ from securefed.dp.layers import describe_faults, find_faults
 from securefed.dp.modules import check_is_module, checked_copy, start_training
 from securefed.errors import InputError
 
-Module = TypeVar("Module", bound=nn.Module)
 
-
-def fix(module: Module) -> Module:
+def fix[Module: nn.Module](module: Module) -> Module:
     """A copy of the torch `module` that can be trained under differential privacy.
 
     Layers keep their names, their weights and whether they are frozen. docs/privacy.md lists the changes.

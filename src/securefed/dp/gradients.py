@@ -42,13 +42,13 @@ class _Assets(NamedTuple):
     ids: Ids
     draws: AssetDraws
 
-    def at(self, places: Places) -> "_Assets":
+    def at(self, places: Places) -> _Assets:
         """A copy, so that even its alignment in memory does not depend on the places."""
         index = torch.from_numpy(places).to(_first(self.inputs).device)
         inputs, targets = map_tensors(lambda part: part.index_select(0, index), (self.inputs, self.targets))
         return _Assets(inputs, targets, self.ids[places], self.draws)
 
-    def in_slots(self, places: Places, taken: Places, slots: int) -> "_Assets":
+    def in_slots(self, places: Places, taken: Places, slots: int) -> _Assets:
         """Ones fill the free slots. A copy of a real asset could fail there and not in its own slot."""
         filled = np.zeros(slots, np.intp)
         filled[taken] = places

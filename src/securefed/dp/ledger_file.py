@@ -148,7 +148,7 @@ def _read_id(path: Path) -> tuple[str | None, int]:
         return str(known["id"]), int(known["records"])
     except FileNotFoundError:
         return None, 0
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f"{id_file(path)} is damaged: if the ledger is the right one, delete it") from None
 
 
@@ -188,7 +188,7 @@ def _take_format_1(db: sqlite3.Connection) -> list[Record]:
                 raise ValueError
             release = {"round": int(round), "event": [noise, rate, steps], "upload": upload.hex()}
             records.append({"kind": "charge", "run": run.hex(), "reservation": None, **release})
-    except (ValueError, TypeError, AttributeError):
+    except ValueError, TypeError, AttributeError:
         raise sqlite3.DatabaseError("it is damaged: records are missing or make no sense") from None
     db.execute("DROP TABLE policy")
     db.execute("DROP TABLE entries")

@@ -1,11 +1,11 @@
 """Inputs and targets that are one tensor, or tuples and dicts of tensors, and how they reach a module."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor, nn
 
-Nested: TypeAlias = Any  # a tensor, or a tuple or dict of nested tensors
+type Nested = Any  # a tensor, or a tuple or dict of nested tensors
 
 
 def map_tensors(function: Callable[..., Any], *values: Nested) -> Nested:

@@ -52,7 +52,7 @@ class Agreement:
         """`document` is the configuration as JSON, and `start` the module's state as safetensors."""
         try:
             tables = json.loads(document)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise InputError("these bytes are not an agreement") from None
         self._document, self.start = document, start
         self.configuration = configuration = ModuleConfiguration.parse(tables).with_trust_settled()
@@ -71,7 +71,7 @@ class Agreement:
     @classmethod
     def draft(
         cls,
-        module: "nn.Module",
+        module: nn.Module,
         members: Mapping[str, PublicIdentity | str],
         *,
         strategy: str = "fedavg",
@@ -128,7 +128,7 @@ class Agreement:
         """The agreement that `to_bytes` gave, with the same fingerprint in every later version."""
         try:
             parts = msgpack.unpackb(content)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             parts = None
         match parts:
             case [str(document), bytes(start)]:

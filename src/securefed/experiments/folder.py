@@ -50,7 +50,7 @@ def check_format(path: Path) -> None:
     """Refuse a JSON file that a later version wrote."""
     try:
         version = json.loads(path.read_bytes())["format"]
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         raise InputError(f"{path} is damaged: it names no format") from None
     if version != FORMAT:
         raise InputError(f"{path} has format {version}, and this securefed reads {FORMAT}: upgrade it")
@@ -134,5 +134,5 @@ def _works(predictor: Predictor) -> bool:
             return False
         finite = all(np.isfinite(tensor).all() for name, tensor in learnt.items() if "threshold" not in name)
         return finite and bool(predictor.table([asset])["rul"].notna().all())
-    except (LookupError, ValueError, TypeError, RuntimeError):
+    except LookupError, ValueError, TypeError, RuntimeError:
         return False

@@ -25,7 +25,7 @@ class Origin(Table):
     holdout: float | None = None
 
     @classmethod
-    def of_run(cls, folder: Path) -> "Origin":
+    def of_run(cls, folder: Path) -> Origin:
         try:
             return cls.model_validate_json((folder / ORIGIN).read_bytes())
         except FileNotFoundError:

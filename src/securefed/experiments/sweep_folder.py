@@ -86,7 +86,7 @@ def _stored_runs(folder: Path) -> dict[str, Summary]:
     for path in (folder / "runs").glob("*.json"):
         try:
             runs[path.stem] = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise InputError(f"{path} is damaged: remove it, and the sweep makes that run again") from None
     return runs
 
@@ -129,7 +129,7 @@ class FinishedSweep:
             stored = json.loads((folder / TABLE).read_bytes())
             rows = [row | {"epsilon": float(row["epsilon"])} for row in stored.pop("rows")]
             sweep = cls(rows, **stored)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError, LookupError, TypeError, AttributeError:
             raise InputError(f"{folder / TABLE} is damaged: {again}") from None
         check_metric(metric, sweep.own_metrics)
         if metric not in sweep.own_metrics:
@@ -175,7 +175,7 @@ class FinishedSweep:
         write_atomically(folder / REPORT, page.encode())
 
 
-def plot_sweeps(*folders: Path | str, metric: str | Sequence[str | None] | None = None) -> "Figure":
+def plot_sweeps(*folders: Path | str, metric: str | Sequence[str | None] | None = None) -> Figure:
     """A matplotlib figure with the curves of finished sweeps side by side. Nothing is trained or written.
 
     Args:

@@ -3,14 +3,11 @@
 import threading
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
 _TURN = threading.RLock()
 
 
-def one_at_a_time(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+def one_at_a_time[**Arguments, Value](function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     """Let a call wait for any other that is marked in this way.
 
     pandas, SciPy and matplotlib swap the process's warning filters while they work, and two threads that do

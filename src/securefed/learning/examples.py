@@ -103,7 +103,7 @@ class Sequences(Examples):
         lengths = self._lengths[chosen]
         steps = 2 ** np.maximum(np.frexp(lengths)[1] - 2, 0)
         padded = -(-lengths // steps) * steps
-        for length in np.unique(padded):
+        for length in np.unique(padded).tolist():
             assets, size = chosen[padded == length], max(1, self.PRIVATE_ROWS_A_BATCH // length)
             for start in range(0, len(assets), size):
                 yield self._padded(assets[start : start + size], length)

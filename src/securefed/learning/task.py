@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, TypeVar
 
 from securefed.dp.noise import Noise
 from securefed.errors import InputError
@@ -12,13 +11,9 @@ from securefed.learning.budget import Budget
 from securefed.learning.configuration import Configuration
 from securefed.learning.trainer import Trainer
 
-Settings = TypeVar("Settings", bound=Configuration)
-Unit = TypeVar("Unit")
-Outcome = TypeVar("Outcome")
-
 
 @dataclass(frozen=True, eq=False)
-class Task(ABC, Generic[Settings, Unit, Outcome]):
+class Task[Settings: Configuration, Unit, Outcome](ABC):
     """One client's part in a run. `dataclasses.replace` gives a task with a new learner.
 
     Args:

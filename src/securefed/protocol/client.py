@@ -219,7 +219,7 @@ class ProtocolClient:
         except Ended as refusal:
             self._end(refusal)
             raise
-        except (Refusal, OverBudget):
+        except Refusal, OverBudget:
             self._commit()
             self._unsound = False
             raise

@@ -26,7 +26,7 @@ class Manifest:
     def __init__(self, rules: Aggregation, roster: Mapping[str, PublicIdentity], plan: bytes = b"{}") -> None:
         try:
             tables = json.loads(plan)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise InputError("the plan must be given as JSON") from None
         self._read(document_of(json.loads(rules.signed_json()), roster, tables))
 
@@ -90,7 +90,7 @@ class Manifest:
         """Name the first setting in which another party's manifest differs from this one."""
         try:
             return _difference(json.loads(self.document), json.loads(document), "")
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return "it cannot be read"
 
 

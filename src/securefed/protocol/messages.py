@@ -7,7 +7,7 @@ signed statement followed by a frame, and peers are shown the statement alone.
 import hashlib
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgpack
 from cryptography.exceptions import InvalidSignature
@@ -107,9 +107,6 @@ class Total(Strict):
     payload: bytes
 
 
-Model = TypeVar("Model", bound=BaseModel)
-
-
 def sha256(content: Buffer) -> bytes:
     """The SHA-256 of `content`, in 32 bytes."""
     return hashlib.sha256(content).digest()
@@ -138,14 +135,14 @@ def read_frame(message: Buffer) -> Frame:
             max_array_len=max(MAX_SEGMENTS, MAX_CLIENTS),
             max_ext_len=0,
         )
-    except (ValueError, msgpack.UnpackException):
+    except ValueError, msgpack.UnpackException:
         fields = None
     if not isinstance(fields, dict) or end > len(view):
         raise Malformed("a message's fields are cut short or unreadable")
     return Frame(fields, bytes(view[:end]), view[end:])
 
 
-def validated(model: type[Model], fields: Fields) -> Model:
+def validated[Model: BaseModel](model: type[Model], fields: Fields) -> Model:
     """The `fields` of a message as a `model`. Raises `Malformed` if they do not fit it."""
     try:
         return model.model_validate(fields)

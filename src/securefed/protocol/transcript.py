@@ -72,7 +72,7 @@ class Transcript:
         with read_only(self._path) as (_, document):
             try:
                 self.manifest = Manifest.parse(document)
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except ValueError, LookupError, TypeError, AttributeError, RecursionError:
                 raise InputError(f"{self._path} is damaged: it does not hold a valid manifest") from None
 
     def entries(self, kind: str | None = None, *, payloads: bool = True) -> Iterator[Entry]:

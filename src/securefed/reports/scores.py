@@ -24,7 +24,7 @@ class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
-    def transposed(self) -> "TextTable":
+    def transposed(self) -> TextTable:
         """The same table with its rows as columns."""
         header, *rows = map(list, zip(self.header, *self.rows, strict=True))
         return TextTable(header, rows)

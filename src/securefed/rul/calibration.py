@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.learning.budget import Budget
 from securefed.learning.clipping import clip_factors
@@ -173,7 +174,7 @@ class Calibration(Findings):
         return {SHIFTS: shifts}
 
 
-def _scores(reached: Column, risk: Column, cut_off: Column, failed: Column) -> Column:
+def _scores(reached: Column, risk: Column, cut_off: Column, failed: NDArray[np.bool_]) -> Column:
     """Each moment's vector as a column, whose norm is at most `MOMENT_NORM`.
 
     Args:

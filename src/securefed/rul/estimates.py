@@ -51,8 +51,8 @@ def estimates_of(plan: Plan, learnt: Tensors, outputs: Column, age: Column) -> E
 def uncalibrated(plan: Plan, outputs: Column, age: Column) -> Forecast:
     """The distribution that a model gives, or for a point model a first guess around its `outputs`."""
     if outputs.ndim == 2:
-        scale = np.exp(np.clip(outputs[:, 1], *LOG_SCALE_RANGE))
-        return Forecast.of(plan, np.clip(outputs[:, 0], *LOCATION_RANGE), scale, age)
+        location, log_scale = outputs[:, 0].clip(*LOCATION_RANGE), outputs[:, 1].clip(*LOG_SCALE_RANGE)
+        return Forecast.of(plan, location, np.exp(log_scale), age)
     offset, scale = offset_at(plan, age), POINT_SCALE[plan.training.target]
     if plan.training.target == "fraction":
         fraction = np.clip(outputs, 0, MOST_FRACTION)

@@ -41,7 +41,7 @@ class LossRatio(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, losses: Column, others: Column, failures: int) -> "LossRatio":
+    def of(cls, losses: Column, others: Column, failures: int) -> LossRatio:
         """From two losses for each asset. `failures` of the assets failed, and those carry most of a loss."""
         floor = max(1e-3 * (losses.sum() + others.sum()), np.finfo(float).tiny)
         first, second = (np.maximum(own.sum() - np.append(0, own), floor) for own in (losses, others))

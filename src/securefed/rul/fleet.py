@@ -54,7 +54,7 @@ class Asset:
         count = min(most, len(self))
         return np.arange(1, count + 1) * len(self) // count - 1
 
-    def until(self, rows: int) -> "Asset":
+    def until(self, rows: int) -> Asset:
         """This asset as it was known after its first `rows` rows."""
         names = ("stamps", "age", "sensors", "regime", "rul", "gaps", "sampled")
         columns = {name: getattr(self, name) for name in names}

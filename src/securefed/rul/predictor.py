@@ -105,7 +105,7 @@ class Predictor:
         table = pd.DataFrame({"feature": names, "gain": gain, "splits": splits})
         return table.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
 
-    def module(self) -> "nn.Module":
+    def module(self) -> nn.Module:
         """A copy of the trained torch module, in evaluation mode. For an own model it is of your class."""
         from securefed.rul.models.network import Network
 

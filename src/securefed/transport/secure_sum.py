@@ -141,7 +141,7 @@ def _numbers(vector: ArrayLike, index: int) -> Vector:
         raise InputError(f"vector {index} has masked entries: fill them")
     try:
         array = np.asarray(_plain(vector))
-    except (ValueError, TypeError, RuntimeError):
+    except ValueError, TypeError, RuntimeError:
         array = None
     if array is None or array.dtype.kind not in "biuf":
         raise InputError(f"vector {index} is not an array of real numbers")

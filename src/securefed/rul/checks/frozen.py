@@ -44,7 +44,7 @@ def _standing_still(repeats: Flags, read: Flags, profile: Profile | None) -> Fla
     changes = read & ~repeats
     moved = changes.any(axis=1)
     if profile:
-        lively, shortest = profile.lively.sum(), 3 * profile.longest_hold.min()
+        lively, shortest = profile.lively.sum(), 3 * float(profile.longest_hold.min())
     else:
         lively, shortest = (changes[moved].sum(axis=0) > moved.sum() / 2).sum(), 0
     if lively < 3 or moved.all():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from securefed.rul.data.timestamps import MICROSECONDS
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Data
 
-Source: TypeAlias = str | Path | pd.DataFrame
+type Source = str | Path | pd.DataFrame
 
 
 def read_assets(source: Source, data: Data, *, role: Role) -> tuple[list[Asset], tuple[str, ...]]:
@@ -106,11 +106,11 @@ def unchecked_assets(records: Records) -> tuple[list[Asset], tuple[str, ...]]:
     assets = [
         Asset(name, stamps[rows], age[rows], sensors[rows], regime[rows], rul[rows], has_failed)
         for name, rows, has_failed in zip(
-            records.names, map(slice, starts, ends), failed.tolist(), strict=True
+            records.names, map(slice, starts, ends, strict=True), failed.tolist(), strict=True
         )
     ]
     if records.role == "predict" and filled.any():
-        for rows in map(slice, starts, ends):
+        for rows in map(slice, starts, ends, strict=True):
             if _switches_often(regime[rows], filled[rows]):
                 # The regime before is then a poor guess, and a reading in the wrong one is worse than none.
                 sensors[rows][filled[rows]] = np.nan

@@ -128,7 +128,8 @@ def _decimal_mark(table: Sheet, unsure: Sequence[str], names: Sequence[str]) -> 
         point = comma = 0
         for name in names:
             with_point, with_comma = _fits(table, name, ".", rows), _fits(table, name, ",", rows)
-            point, comma = point + (with_point > with_comma).sum(), comma + (with_comma > with_point).sum()
+            point += int((with_point > with_comma).sum())
+            comma += int((with_comma > with_point).sum())
         if point or comma:
             return "," if comma > point else "."
     for name in unsure:

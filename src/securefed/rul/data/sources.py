@@ -82,7 +82,7 @@ def _from_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -
         return read_text(path, wanted, headerless)
     try:
         return _from_parquet(path) if suffix in PARQUET else _from_excel(path, wanted)
-    except (InputError, PermissionError, MemoryError):
+    except InputError, PermissionError, MemoryError:
         raise
     except Exception as error:  # a damaged file fails in these libraries in a dozen ways
         raise InputError(f"{path} cannot be read as {suffix}: {error!r:.120}") from None
@@ -96,7 +96,7 @@ def _from_frame(frame: pd.DataFrame, title: str) -> Sheet:
     for _, values in series:
         try:
             columns.append(pa.array(values, from_pandas=True))
-        except (pa.ArrowException, OverflowError):  # numbers and text in one column
+        except pa.ArrowException, OverflowError:  # numbers and text in one column
             columns.append(pa.array(values.astype("string")))
     names = ["" if _NO_NAME.fullmatch(str(name)) else str(name) for name, _ in series]
     return Sheet.tidy(title, names, columns, np.arange(1, len(frame) + 1))

@@ -47,7 +47,7 @@ class Sheet:
     @classmethod
     def tidy(
         cls, source: str, names: list[str], columns: list[Any], rows: NDArray[np.int64], **layout: Any
-    ) -> "Sheet":
+    ) -> Sheet:
         """The table without stray spaces, empty rows, or the header again where files were joined."""
         names = [" ".join(name.split()) for name in names]
         filled, like_header = np.zeros(len(rows), bool), np.ones(len(rows), bool)

@@ -88,7 +88,7 @@ def _numbers(place: Path, name: str, width: int) -> NDArray[np.float64]:
     try:
         lines = _content(place, name).splitlines()
         table = np.loadtxt(lines, ndmin=2, comments=None) if any(lines) else np.empty((0, 0))
-    except (FileNotFoundError, KeyError):
+    except FileNotFoundError, KeyError:
         raise InputError(f"{place} has no {name}: unpack {SOURCE.urls[0]} there") from None
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"{place}: {name}: {error}") from None

@@ -32,7 +32,7 @@ def wear(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
 
 
 def levels(plan: Plan, fitted: Tensors, asset: Asset, *, rises: bool = False) -> NDArray[np.float32]:
-    """`wear`, two summaries of the levels, and each sensor's level. `rises` adds two measures of its change."""
+    """`wear`, two summaries of the levels, and each sensor's level. `rises` adds its change, twice."""
     steady, rows = with_held_rows(without_strays(asset), plan.data.horizon)
     own = _wear(plan, steady)
     typical, spread = references_at(fitted, steady.regime)

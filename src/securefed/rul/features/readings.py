@@ -67,8 +67,8 @@ def with_held_rows(asset: Asset, horizon: float) -> tuple[Asset, NDArray[np.intp
     is_long = silences > SILENCE * horizon
     if not is_long.any():
         return asset, np.arange(len(asset))
-    pieces = np.ceil(np.minimum(silences / (HELD_STEP * horizon), MOST_HELD))
-    pieces = np.where(is_long, pieces, 1).astype(np.intp)
+    steps = np.ceil(np.minimum(silences / (HELD_STEP * horizon), MOST_HELD))
+    pieces = np.where(is_long, steps, 1).astype(np.intp)
     own, source = pieces.cumsum() - pieces, np.arange(len(asset)).repeat(pieces)
     waited = (np.arange(len(source)) - own[source]) * (silences / pieces)[source]
     columns = {name: getattr(asset, name)[source] for name in ("stamps", "sensors", "regime")}

@@ -133,7 +133,7 @@ class _Ballot:
             groups, is_listed = rows_of_regimes(asset.regime[rows], self.listed, self.groups)
             readings = asset.sensors[rows][:, sought].clip(-LARGEST, LARGEST)
             readings[~is_listed[:, None] | np.isin(readings, MISSING_CODES)] = np.nan
-            found += [(vote(readings[groups == own], own), own, index) for own in np.unique(groups)]
+            found += [(vote(readings[groups == own], own), own, index) for own in np.unique(groups).tolist()]
         values, group, asset_of = map(np.array, zip(*found, strict=True))
         return Votes(values, group, asset_of, self.groups)
 

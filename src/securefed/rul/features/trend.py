@@ -50,14 +50,14 @@ def trend(asset: Asset, horizon: float, target: str = "rul") -> NDArray[np.float
 
     drifts = squashed(moving_average(departed, gaps / LONG_MEMORY))
     drift = size(drifts)
-    summaries = {
+    summaries: dict[str, NDArray[np.floating]] = {
         "drift": drift - 0.5,
         "growth": size(squashed(moving_average(departed, gaps / SHORT_MEMORY))) - drift,
         "spread": size(squashed(np.sqrt(np.square(departed).cumsum(0) / rows[:, None]))) - drift,
         "switching": (np.diff(asset.regime, prepend=asset.regime[:1]) != 0).cumsum() / rows - 0.5,
     }
     length = np.hypot(drift, FAINT_DRIFT) * drifts.shape[1] ** 0.5
-    columns = [
+    columns: list[NDArray[np.floating]] = [
         *(gain * summaries[name] for name, gain in GAINS.items()),
         AGE_GAINS[target] * (age - 1) / (age + 1),
         SHARE_GAIN * drifts / length[:, None],

@@ -38,10 +38,10 @@ class Model(Protocol):
     def weights(self, plan: Plan) -> int:
         """How many weights a network has, and 0 for any other model."""
 
-    def check(self, task: "FleetTask") -> None:
+    def check(self, task: FleetTask) -> None:
         """Refuse a client's task that the model cannot train. It comes before any secure sum."""
 
-    def learner(self, task: "FleetTask", compute: Compute, budget: Budget | None) -> Trainer:
+    def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
         """The learner of the task's assets, given how to `compute` features and the `budget` left."""
 
     def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:

@@ -54,7 +54,7 @@ class Architecture:
         """The value of `training.architecture`."""
         return " ".join([self.shapes, *(f"{number:.5f}" for number in (*self.outputs, *self.start))])
 
-    def difference(self, other: "Architecture", *, training: bool) -> str | None:
+    def difference(self, other: Architecture, *, training: bool) -> str | None:
         """What sets the two apart, in words. The starting weights count only for `training`."""
         if self.shapes != other.shapes:
             return "other layers or shapes"

@@ -89,7 +89,7 @@ def _fit_cox(plan: Plan, assets: list[Asset], features: list[Features]) -> Tenso
                 fitter = CoxTimeVaryingFitter(penalizer=COX_PENALTY).fit(
                     pd.concat(spells, ignore_index=True), "event"
                 )
-        except (ConvergenceError, np.linalg.LinAlgError):
+        except ConvergenceError, np.linalg.LinAlgError:
             raise InputError(
                 "the Cox model does not converge on these assets: choose another model"
             ) from None

@@ -59,7 +59,7 @@ class Network:
     def check(self, task: FleetTask) -> None:
         try:
             torch.zeros(1, device=task.device).item()
-        except (RuntimeError, AssertionError, ImportError):
+        except RuntimeError, AssertionError, ImportError:
             raise InputError(f"device: torch cannot use {task.device!r} on this machine") from None
         if task.start:
             self._started(task)

@@ -108,7 +108,7 @@ class Gate:
             key = b64decode(headers[KEY_HEADER])
             word = b64decode(headers[MEMBER_HEADER])
             size = int(headers["content-length"])
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise HTTPException(HTTPStatus.FORBIDDEN) from None
         name = self._relay.member_with(key) or voucher(word, self._roster, self._coordinator.key, key)
         if name is None:

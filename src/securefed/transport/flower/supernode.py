@@ -49,7 +49,7 @@ class Connection:
         self._closing = threading.Event()
         self.stopped: frozenset[int] = frozenset()
 
-    def __enter__(self) -> "Connection":
+    def __enter__(self) -> Connection:
         try:
             with self._failures():
                 self._fleet.activate()
@@ -108,7 +108,7 @@ class Connection:
             if _is_impostor(error):
                 raise InputError(f"{where} does not hold the key that the plan gives for it") from None
             raise Disconnected(f"{where} cannot be reached ({type(error).__name__})") from None
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise Disconnected(f"{where} sends what is not a Flower message") from None
 
 
