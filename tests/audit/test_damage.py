@@ -51,7 +51,7 @@ def test_a_flipped_bit_is_named_or_changes_nothing(options, tmp_path, monkeypatc
 def test_damage_to_a_sites_record_is_not_blamed_on_the_transcript(tmp_path):
     run_into(tmp_path, two_regime_federation(), rounds=1, hidden=1)
     path = tmp_path / "clients" / "plant-0" / "protocol.sqlite"
-    path.write_bytes(path.read_bytes().replace(b"SFED", b"SFEE", 1))
+    path.write_bytes(path.read_bytes().replace(b"SFED", b"SFEE"))  # also any copy in unused space
     (finding,) = securefed.audit(tmp_path, simulate=False, write=False).findings
     assert finding["name"] == "sites"
     assert "protocol.sqlite is damaged" in finding["text"]

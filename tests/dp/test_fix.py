@@ -14,7 +14,7 @@ from securefed.dp.layers import check_module
 from securefed.dp.modules import frozen_layers
 from securefed.errors import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit).*deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm.*deprecated|torch.jit)")
 
 
 class ResNet(nn.Module):
@@ -119,7 +119,7 @@ class NormAndRelu(nn.BatchNorm1d):
 
 
 def test_fix_names_all_that_it_cannot_mend():
-    script = torch.jit.script(nn.BatchNorm1d(2))
+    script = torch.jit._script.script(nn.BatchNorm1d(2))
     module = nn.Sequential(nn.BatchNorm1d(2), NormAndRelu(2), nn.LazyBatchNorm1d(), script)
     with pytest.raises(InputError, match=r"^securefed.fix cannot mend this: layer '1' .*'2' .*'3' "):
         securefed.fix(module)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from securefed.dp import gradients
+from securefed.dp.eager import uncompiled
 from securefed.dp.gradients import ClippedGradients
 from securefed.dp.layers import check_module
 from securefed.dp.sampling import AssetRandomness, asset_ids
@@ -388,6 +389,21 @@ def test_a_transformer_with_a_mask_takes_many_assets_at_once(mask, frozen):
         return Net(body, 4, first=nn.Linear(WIDTH, 4), layer=layer)
 
     assert assert_equal_to_one_by_one(build, [4] * 3, separable=False) > 1
+
+
+@torch.jit.optimized_execution(True)  # and so restores it afterwards
+def test_passes_that_overlap_keep_the_compiler_off_and_give_it_back():
+    calls = []
+    doubled = torch.compile(lambda rows: rows * 2, backend=lambda graph, _: calls.append(1) or graph.forward)
+    first, second = uncompiled(), uncompiled()  # as two threads would enter and leave them
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    doubled(torch.ones(1))
+    second.__exit__(None, None, None)
+    assert not calls
+    doubled(torch.ones(1))
+    assert calls
 
 
 def test_a_compiled_function_runs_uncompiled():

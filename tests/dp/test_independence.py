@@ -163,15 +163,15 @@ def test_an_error_that_depends_on_the_slot_changes_nothing_for_the_others(monkey
         assert (total([first, first + 1]) - each[first] - each[first + 1]).norm() <= FLOAT64 * CLIP
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_gets_no_slots_and_its_first_pass_is_like_the_later_ones():
-    _, clipped, inputs, targets = steered(torch.jit.script(scripted_series), 1)
+    _, clipped, inputs, targets = steered(torch.jit._script.script(scripted_series), 1)
     assert clipped.slots(inputs, targets) == 1
 
     def gated(values, rows):
         return torch.sigmoid(values * 1.3) * torch.tanh(values) / (values * values + 1)
 
-    _, clipped, inputs, targets = steered(torch.jit.script(gated), 1)
+    _, clipped, inputs, targets = steered(torch.jit._script.script(gated), 1)
     clipped.slots = lambda *_: 1
     first, *later = (clipped.sum(inputs, targets, CLIP)[0] for _ in range(4))
     assert all(torch.equal(first, other) for other in later)

@@ -87,7 +87,7 @@ def test_a_flipped_bit_or_a_cut_is_refused_or_changes_nothing(path):
             assert Ledger(path, POLICY).entries() == entries
         except InputError as error:
             refusals.append(str(error))
-    assert len(refusals) > 400
+    assert len(refusals) > 300  # Some builds of SQLite leave old bytes in unused space.
     assert all(str(path) in text and "\n" not in text for text in refusals)
 
 

@@ -260,10 +260,10 @@ def test_data_that_requires_gradients_trains_and_gets_none():
     assert all(inputs.grad is None for inputs, _ in data)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @with_and_without_privacy
 def test_a_scripted_module_learns(privacy):
-    model, *_ = train(torch.jit.script(network()), rounds=30, **privacy)
+    model, *_ = train(torch.jit._script.script(network()), rounds=30, **privacy)
     assert error_of(model) < 0.06
 
 
@@ -279,9 +279,9 @@ def test_a_hook_on_a_weight_changes_its_gradient(privacy):
     assert learner.contribute().nonzero()[0].min() == module[0].weight.numel()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripted_dropout_leaves_the_hosts_generator_alone():
-    module = torch.jit.script(nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1), nn.Linear(16, 1)))
+    module = torch.jit._script.script(nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1), nn.Linear(16, 1)))
     before = torch.get_rng_state()
     model, *_ = train(module, rounds=30)
     assert torch.equal(torch.get_rng_state(), before)

@@ -79,7 +79,7 @@ def test_the_command_prints_the_same_and_leaves_every_number_of_a_faulty_record_
         ),
         *(
             ({"within": bad}, "within must be a number above 0")
-            for bad in (0, -1, np.nan, True, pd.Timedelta("1h"))
+            for bad in (0, -1, np.nan, True, pd.Timedelta(np.timedelta64(1, "h")))
         ),
         *(
             ({"within": bad}, "at most the model's horizon, 30 in the unit of 'cycle'")

@@ -6,7 +6,7 @@ coefficients beyond the vector's end are not sent.
 """
 
 import math
-import os
+import sys
 from collections.abc import Iterator
 from itertools import islice
 
@@ -31,7 +31,7 @@ class DecryptionError(Exception):
 
 def check(clients: int) -> None:
     """Refuse a system that cannot run ckks, or so many `clients` that their errors might near the margin."""
-    if not hasattr(os, "memfd_create"):
+    if sys.platform != "linux":
         raise InputError("ckks needs Linux, where keys can reach SEAL without touching a disk; use mask")
     if 8 * seal.ERROR_DEVIATION * math.sqrt(clients) >= MARGIN:
         raise InputError(f"ckks cannot add {clients} clients exactly; use mask")

@@ -1,5 +1,6 @@
 """Microsoft SEAL's keys, errors and ring arithmetic, through TenSEAL, on NumPy arrays."""
 
+import ctypes
 import os
 import struct
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ ERROR_DEVIATION = 3.25  # of SEAL's centred binomial errors, rounded up
 
 _HEADER = struct.Struct("<HBBBBHQ")  # magic, header size, version (2), compression, reserved, size
 _POLYNOMIAL_BYTES = 8 * DEGREE
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class Ring:
@@ -119,10 +121,18 @@ def context() -> Any:
     return sealapi.SEALContext(parameters, False, sealapi.SEC_LEVEL_TYPE.TC128)
 
 
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 @contextmanager
 def ring() -> Iterator[Ring]:
     """A `Ring` whose file in memory is closed at the end of the block."""
-    file = os.memfd_create("securefed")
+    # Portable builds of Python lack os.memfd_create.
+    file = _libc().memfd_create(b"securefed", _CLOSE_ON_EXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         yield Ring(file)
     finally:

@@ -15,9 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from securefed.dp.eager import uncompiled
 from securefed.dp.generator import OwnGenerator
 from securefed.dp.layers import PerAssetLayers, check_module, layers_with_data
-from securefed.dp.modules import check_reach, copy_of, has_backward_hooks, trainable, uncompiled
+from securefed.dp.modules import check_reach, copy_of, has_backward_hooks, trainable
 from securefed.dp.nested import Nested, arguments, call, kind_of, map_tensors, tensors_of
 from securefed.dp.sampling import AssetRandomness, asset_ids, content_names
 from securefed.errors import InputError, cause_of
@@ -205,7 +206,8 @@ class ClippedGradients:
                 )
                 return self._losses(outputs, targets).reshape(())
 
-        losses = torch.vmap(loss)(assets.inputs, assets.targets, torch.arange(slots)[:, None], *views)
+        with uncompiled():
+            losses = torch.vmap(loss)(assets.inputs, assets.targets, torch.arange(slots)[:, None], *views)
         parts = torch.autograd.grad(losses.sum(), views, materialize_grads=True)
         if versions != [view._version for view in views]:
             raise NotImplementedError("the module writes to weights that all slots share")
@@ -215,7 +217,7 @@ class ClippedGradients:
     def _alone(self, module: nn.Module, asset: _Assets) -> _Gradients:
         weights = list(trainable(module, self._order).values())
         slot, draws = torch.zeros(1, dtype=torch.int64), partial(asset.draws, asset.ids)
-        with uncompiled(module), PerAssetLayers(slot, draws, together=False):
+        with uncompiled(), PerAssetLayers(slot, draws, together=False):
             loss = self._losses(call(module, asset.inputs), asset.targets).reshape(())
         if not (self._checked or self._separable):
             check_reach(loss, weights)

@@ -136,7 +136,8 @@ class LedgerFile:
 @contextmanager
 def _locked(path: Path) -> Iterator[sqlite3.Connection]:
     """A new connection each time, which sees the file that is there now and never creates one."""
-    with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", 30, isolation_level=None, uri=True)) as db, db:
+    uri = f"{path.as_uri()}?mode=rw"
+    with closing(sqlite3.connect(uri, timeout=30, isolation_level=None, uri=True)) as db, db:
         db.execute("PRAGMA synchronous = EXTRA")
         db.execute("BEGIN IMMEDIATE")
         yield db

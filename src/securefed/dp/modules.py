@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -54,14 +54,6 @@ def has_backward_hooks(module: nn.Module) -> bool:
     """Whether the user changes gradients on their way back, which vmap would leave out."""
     parts: list[nn.Module | Tensor] = [*module.modules(), *module.parameters()]
     return any(part._backward_hooks for part in parts)
-
-
-def uncompiled(module: nn.Module) -> AbstractContextManager[None]:
-    """Run a copy without compilers, which choose their kernels by the shapes that they met before."""
-    for layer in module.modules():
-        if "_orig_mod" in layer._modules:
-            layer.forward = layer.get_submodule("_orig_mod").__call__
-    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def trainable(module: nn.Module, order: Sequence[str] | None = None) -> dict[str, nn.Parameter]:

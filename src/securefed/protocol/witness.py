@@ -44,7 +44,7 @@ class Witness:
         """
         key = nonce, round, kind
         try:
-            with closing(sqlite3.connect(self._path, 30)) as db, db:
+            with closing(sqlite3.connect(self._path, timeout=30)) as db, db:
                 db.execute("PRAGMA synchronous = EXTRA")
                 db.execute("INSERT OR IGNORE INTO sent VALUES (?, ?, ?, ?)", [*key, digest])
                 (first,) = db.execute(

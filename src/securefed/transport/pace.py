@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 STALL_SECONDS = 60.0
 LEAST_RATE = 16_000  # bytes a second
 PIECE_BYTES = 2**16
+TCP_NOTSENT_LOWAT = 25  # Linux's number, which portable builds of Python lack
 
 
 def pieces(content: bytes, size: int = PIECE_BYTES) -> Iterator[bytes]:
@@ -20,7 +21,7 @@ def shorten_queue(connection: socket.socket) -> None:
 
     It would otherwise hold megabytes, and a sender that waits for them to leave would see a stall.
     """
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * PIECE_BYTES)
+    connection.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 2 * PIECE_BYTES)
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""The default model: a small network on trends from each asset's own past."""
+"""A small network on trends from each asset's own past."""
 
 from typing import Any
 
