@@ -25,10 +25,10 @@ def age_alone(federation):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="trend")
+    parser.add_argument("--model", default="lifetime")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--rounds", type=int)
-    options = vars(parser.parse_args())
+    options = vars(parser.parse_args()) | {"evidence": False}
     seeds, errors = range(options.pop("seeds")), {}
     for device, federation in leave_one_out():
         errors[device] = {"age alone": age_alone(federation)}

@@ -40,11 +40,11 @@ def grid(federation, seeds, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="trend")
+    parser.add_argument("--model", default="lifetime")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--grid", action="store_true")
-    options = vars(parser.parse_args())
+    options = vars(parser.parse_args()) | {"evidence": False}
     seeds, show = options.pop("seeds"), grid if options.pop("grid") else four_strategies
     warnings.simplefilter("ignore", UserWarning)  # that these fleets are too small for epsilon 3
     for name, kind in (("mosfet-sim", "simulated"), ("mosfet-nasa", "measured")):

@@ -57,7 +57,7 @@ def main():
     for column, epsilon in (("no DP", float("inf")), ("epsilon 3", 3)):
         for name, (federation, unit) in federations.items():
             runs = [
-                securefed.run(federation, epsilon=epsilon, seed=seed, rounds=options.rounds)
+                securefed.run(federation, epsilon=epsilon, seed=seed, rounds=options.rounds, evidence=False)
                 for seed in range(options.seeds)
             ]
             table.loc[name, column] = np.mean([run.metrics["mean"]["rmse"] for run in runs]) / unit

@@ -8,13 +8,12 @@ import numpy as np
 import securefed
 from securefed.rul.data.federations import load_federation
 
-ALONE = {
-    f"{model}, alone": {"model": model, "strategy": "local"} for model in ("trend", "mlp", "gbdt", "forest")
-}
+ALONE = {f"{model}, alone": {"model": model, "strategy": "local"} for model in ("lifetime", "gbdt", "forest")}
 
 turbofan = load_federation("turbofan")
-for name, options in {"trend, joined at epsilon 3": {"epsilon": 3}, **ALONE}.items():
+for name, options in {"lifetime, joined at epsilon 3": {"epsilon": 3}, **ALONE}.items():
     errors = [
-        securefed.run(turbofan, clients=50, seed=seed, **options).metrics["mean"]["rmse"] for seed in range(5)
+        securefed.run(turbofan, clients=50, seed=seed, evidence=False, **options).metrics["mean"]["rmse"]
+        for seed in range(5)
     ]
-    print(f"{name:28}{np.mean(errors):6.2f}  from {min(errors):.2f} to {max(errors):.2f}", flush=True)
+    print(f"{name:32}{np.mean(errors):6.2f}  from {min(errors):.2f} to {max(errors):.2f}", flush=True)
