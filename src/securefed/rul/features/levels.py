@@ -13,7 +13,7 @@ from securefed.rul.features.trend import GAINS, moving_average, trend, trend_nam
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 
-RECENT, MIDDLE, LONG = 0.02, 0.1, 0.5  # memories, in horizons
+RECENT, MIDDLE, LONG = 0.01, 0.05, 0.3  # memories, in horizons
 YOUNG = 0.05  # in horizons: it is added to the age, to keep its logarithm finite
 OLDEST = 1e12  # in horizons
 FARTHEST = 1e4  # in spreads
