@@ -1,6 +1,7 @@
 """pyproject.toml declares what the code imports, and the package's public names are where it says."""
 
 import ast
+import inspect
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -80,3 +81,13 @@ def test_type_checkers_and_programs_see_the_same_public_names():
     assert callable(securefed.audit)
     for name in homes.keys() - {"audit"}:
         assert getattr(securefed, name) is getattr(sys.modules[homes[name]], name)
+
+
+@pytest.mark.parametrize("name", securefed.__all__)
+def test_a_public_name_has_a_signature_that_tools_can_read(name):
+    public = getattr(securefed, name)
+    functions = (
+        dict(inspect.getmembers(public, inspect.isfunction)) if isinstance(public, type) else {"": public}
+    )
+    for function in filter(callable, functions.values()):
+        assert str(inspect.signature(function)).startswith("(")

@@ -196,17 +196,24 @@ def test_one_asset_moves_each_sum_behind_the_levels_by_at_most_the_accounted_sen
     assert min(moves["ordinary"], moves["removed"]) > 0.99
 
 
-def test_a_whole_client_sends_at_most_the_accounted_sensitivity_to_a_calibration(local_releases):
+@pytest.mark.parametrize(
+    ("model", "labels"),
+    [("trend", ["calibration"]), ("lifetime", ["spread", "coarse", "typical", "calibration"])],
+)
+def test_a_whole_client_sends_at_most_the_accounted_sensitivity_beside_training(
+    model, labels, local_releases
+):
     fleets = [make_federation((30,)).fleets[CLIENT].train, *([asset] for asset in strange_assets().values())]
-    options = {"model": "trend", "unit": "client", "epsilon": 1000}
-    learners, norms = [experiment_with(own, options).learners()[CLIENT] for own in fleets], []
+    options = {"model": model, "unit": "client", "epsilon": 1000}
+    learners = [experiment_with(own, options).learners()[CLIENT] for own in fleets]
+    norms = {label: [] for label in labels}
     while query := learners[0].describe():
         uploads = np.array([upload_of(learner, query) for learner in learners])
-        if query.label == "calibration":
-            norms.append(np.linalg.norm(uploads, axis=1).max() / query.clip)
+        if query.label in labels:
+            norms[query.label].append(np.linalg.norm(uploads, axis=1).max() / query.clip)
         for learner in learners:
-            learner.absorb(uploads[0].copy())
-    assert 0.2 < max(norms) <= 1 + ALLOWANCE
+            learner.absorb(10 * uploads[0])  # Several clients must agree for votes to stand out.
+    assert all(0.2 < max(own) <= 1 + ALLOWANCE for own in norms.values()), norms
 
 
 @pytest.mark.parametrize(

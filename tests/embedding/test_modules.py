@@ -286,3 +286,12 @@ def test_scripted_dropout_leaves_the_hosts_generator_alone():
     model, *_ = train(module, rounds=30)
     assert torch.equal(torch.get_rng_state(), before)
     assert error_of(model) < 0.06
+
+
+def test_a_module_may_annotate_with_names_that_only_a_type_checker_imports():
+    class Annotated(nn.Sequential):
+        def forward(self, rows: Tensor) -> Tensor:  # noqa: F821
+            return super().forward(rows)
+
+    model, *_ = train(Annotated(*network()), rounds=30)
+    assert error_of(model) < 0.06

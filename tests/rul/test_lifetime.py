@@ -1,6 +1,7 @@
 """The default model, on simulated fleets that each need one of its abilities."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from small_fleets import HORIZON, as_frame, make_federation, sum_to_the_end
 
 import securefed
 from securefed.experiments.run import prepare
+from securefed.rul.features.pipelines import pipeline_of
 from securefed.rul.fleet import Asset, Fleet
 from securefed.rul.forecast import Forecast
-from securefed.rul.models.lifetime import TEMPERING, censored_likelihood
+from securefed.rul.models.lifetime import TEMPERING, Moments, censored_likelihood
 
 QUICK = {"rounds": 60, "learning_rate": 0.05, "evidence": False}
 
@@ -108,3 +110,18 @@ def test_the_loss_and_the_forecast_are_one_truncated_logistic_distribution():
         lambda y: 100 * min(np.exp(y) - offset, 1), lb=np.log(offset), ub=30, conditional=True
     )
     assert forecast.mean() == pytest.approx(mean, rel=2e-3)
+
+
+@pytest.mark.parametrize("features", ["rises", "wear", "trend"])
+def test_training_and_predict_read_a_stray_before_a_silence_alike(features):
+    age = np.arange(40) * 20.0 * HORIZON
+    sensors = np.random.default_rng(0).normal(500, 1, (40, 3))
+    sensors[20, 0] = 5000
+    asset = Asset("a", age, age, sensors, np.zeros(40, np.int64), age[-1] - age)
+    task = replace(prepare(make_federation(), features=features).tasks()["plant-0"], assets=[asset])
+    plan, seen = task.configuration, []
+    fitted = {"typical": np.full((2, 3), 500.0), "spread": np.ones((2, 3))}
+    compute = partial(pipeline_of(plan).compute, plan, fitted)
+    Moments(task, lambda own: seen.append((own.age, compute(own))) or seen[-1][1])
+    ((ages, trained_on),) = seen
+    np.testing.assert_array_equal(trained_on[np.isin(ages, age)], compute(asset))

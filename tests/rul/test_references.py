@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from small_fleets import SENSORS, make_federation, sum_to_the_end
+from small_fleets import SENSORS, make_federation, same_tensors, sum_to_the_end
 
 from securefed.errors import InputError
 from securefed.rul.features.references import find_references, references_at, references_share
@@ -61,6 +61,42 @@ def test_exact_sums_find_the_median_of_the_assets_medians_in_any_unit(unit, offs
         spread = 1.48 * np.median([np.median(np.abs(own - typical), 0) for own in readings], 0)
         assert np.abs((found["typical"][regime] - typical) / spread).max() < 0.02
         np.testing.assert_allclose(found["spread"][regime], spread, rtol=0.15)
+
+
+def in_one_regime(fleet):
+    return [
+        replace(asset, sensors=asset.sensors - 40 * asset.regime[:, None], regime=0 * asset.regime)
+        for asset in fleet
+    ]
+
+
+def summed(plan, fleets, senders):
+    """The exact search, if `senders` gives the places of the fleets that are in each sum."""
+    learners, turn = [find_references(plan, fleet, None) for fleet in fleets], 0
+    while learners[0].describe():
+        total, turn = sum(learners[place].contribute() for place in senders(turn)), turn + 1
+        for learner in learners:
+            learner.absorb(total)
+            learner.restore(learner.save())
+    return learners[0].export()
+
+
+@pytest.mark.parametrize("away", [0, 1, 7, 8, 10])
+def test_a_regime_keeps_its_values_if_its_only_site_misses_a_sum(away):
+    fleets = [SMALL[0], in_one_regime(SMALL[1])]
+    found, whole = (
+        summed(FEDERATION.plan, fleets, lambda turn: [1] if turn == away else [0, 1]),
+        exact(fleets),
+    )
+    np.testing.assert_allclose(found["typical"][1], whole["typical"][1], rtol=1e-4)
+    np.testing.assert_allclose(found["spread"][1], whole["spread"][1], rtol=0.1)
+
+
+@pytest.mark.parametrize("data", [{}, {"bins": {}}], ids=["numbered", "named"])
+def test_cohorts_find_what_all_sites_find_together(data):
+    fleets, plan = [in_one_regime(SMALL[1]), SMALL[0]], plan_with(**data)
+    in_turns = plan.model_copy(update={"aggregation": plan.aggregation.model_copy(update={"cohorts": 2})})
+    assert same_tensors(summed(in_turns, fleets, lambda turn: [turn % 2]), exact(fleets, plan))
 
 
 def test_a_constant_has_no_spread_and_a_rare_count_and_a_static_attribute_have_one():

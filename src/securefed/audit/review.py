@@ -1,5 +1,7 @@
 """A whole audit of a run folder."""
 
+from __future__ import annotations
+
 import os
 import tempfile
 import warnings

@@ -1,5 +1,7 @@
 """What the parties of an embedded run share beforehand."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,7 @@
 """How one item of a user's data set becomes inputs and targets."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,7 +40,8 @@ def sole_argument(module: nn.Module) -> str | None:
     if isinstance(forward, torch.ScriptMethod):
         names = [argument.name for argument in forward.schema.arguments[1:]]
         return names[0] if len(names) == 1 else None
-    match list(inspect.signature(forward).parameters.values()):
+    # The user's annotations may name what is imported only for a type checker.
+    match list(inspect.signature(forward, annotation_format=Format.FORWARDREF).parameters.values()):
         case [only] if only.kind in (only.POSITIONAL_ONLY, only.POSITIONAL_OR_KEYWORD):
             return only.name
     return None

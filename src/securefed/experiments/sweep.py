@@ -295,7 +295,8 @@ def _in_parallel(
     except (PicklingError, BrokenProcessPool) as error:
         raise InputError(
             "an own model cannot be sent to the worker processes: define its factory in a script, a notebook "
-            "or an importable module, without open files or locks, or set jobs to 1"
+            "or an importable module, without open files, locks or annotations that only a type checker "
+            "imports, or set jobs to 1"
         ) from error
 
 

@@ -1,5 +1,7 @@
 """A sweep's folder: its finished runs, and the table, figure and report that are made of them."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Mapping, Sequence

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import msgpack
+import numpy as np
 import safetensors.numpy
 
 from securefed.learning.trainer import Tensors, Trainer
@@ -58,3 +60,40 @@ class OneSum(Findings):
 
     def absorb(self, total: Vector) -> None:
         self._found = self._conclude(total)
+
+
+class OverAllCohorts(Trainer):
+    """Repeats each sum of a `learner` for every one of the `cohorts`, and gives it their totals added up."""
+
+    def __init__(self, learner: Findings, cohorts: int) -> None:
+        self._learner, self._cohorts = learner, cohorts
+        self._turn, self._total = 0, np.zeros(1)
+
+    def describe(self) -> Query | None:
+        return self._learner.describe()
+
+    def contribute(self) -> Vector:
+        return self._learner.contribute()
+
+    def absorb(self, total: Vector) -> None:
+        self._turn, self._total = self._turn + 1, self._total + total
+        if self._turn == self._cohorts:
+            self._learner.absorb(self._total)
+            self._turn, self._total = 0, np.zeros(1)
+
+    def save(self) -> bytes:
+        return msgpack.packb([self._learner.save(), self._turn, self._total.astype("<f8").tobytes()])
+
+    def restore(self, state: bytes) -> None:
+        own, self._turn, total = msgpack.unpackb(state)
+        self._learner.restore(own)
+        self._total = np.frombuffer(total, "<f8").copy()
+
+    def progress(self) -> float:
+        return self._learner.progress()
+
+    def export(self) -> Tensors:
+        return self._learner.export()
+
+    def curves(self) -> dict[str, list[float]]:
+        return {}

@@ -45,14 +45,15 @@ class Search:
     cells: int
     sums: int = 1
 
-    def width(self, done: int) -> int:
-        """The width of a cell after `done` histograms, in cells of the last one."""
-        return int((self.cells // ZOOM) ** (self.sums - 1 - done))
+    @property
+    def widths(self) -> NDArray[np.int64]:
+        """The width of a cell in each histogram, in cells of the last one."""
+        return (self.cells // ZOOM) ** np.arange(self.sums, dtype=np.int64)[::-1]
 
     @property
     def resolution(self) -> float:
         """The width of a cell in the last histogram."""
-        return 2 * self.reach / (self.cells * self.width(0))
+        return 2 * self.reach / (self.cells * int(self.widths[0]))
 
 
 class Medians(Findings):
@@ -64,14 +65,17 @@ class Medians(Findings):
     Args:
         name: labels the sums, and the result as an array [groups, columns].
         search: the histograms.
-        budget: the run's privacy budget, of which the sums spend `share` together.
+        budget: the run's privacy budget, of which the sums spend `share` together. Its cohorts must each
+            take every sum, as in `OverAllCohorts`.
     """
 
     def __init__(
         self, name: str, votes: Votes, search: Search, budget: Budget | None = None, share: float = 0.0
     ) -> None:
         shape = (votes.groups, votes.values.shape[1])
-        super().__init__({"start": np.zeros(shape, np.int64), "done": np.zeros(1, np.int64)})
+        start, depth = np.zeros((2, math.prod(shape)), np.int64)
+        medians, done = np.full(shape, np.nan), np.zeros(1, np.int64)
+        super().__init__({"start": start, "depth": depth, "medians": medians, "done": done})
         self._name, self._search, self._budget, self._noise = name, search, budget, 0.0
         rows, columns = np.nonzero(~np.isnan(votes.values))
         self._histogram, self._asset = votes.group[rows] * shape[1] + columns, votes.asset[rows]
@@ -81,9 +85,9 @@ class Medians(Findings):
         length = shape[0] * shape[1] * search.cells
         self._query = Query(name, (Segment(length, MAX_VOTES, 1.0),))
         if budget:
-            charge = budget.share_charge(share, search.sums)
+            charge = budget.share_charge(share, search.sums * budget.cohorts)
             self._query = budget.query(name, length, charge, 1.0)
-            self._noise = charge.noise_multiplier * budget.noise_factor
+            self._noise = charge.noise_multiplier * budget.noise_factor * math.sqrt(budget.cohorts)
 
     @property
     def _done(self) -> int:
@@ -93,7 +97,8 @@ class Medians(Findings):
         return self._query if self._done < self._search.sums else None
 
     def contribute(self) -> Vector:
-        cell = (self._place - self._found["start"].ravel()[self._histogram]) // self._search.width(self._done)
+        start, depth = (self._found[name][self._histogram] for name in ("start", "depth"))
+        cell = (self._place - start) // self._search.widths[depth]
         entries = self._histogram * self._search.cells + cell.clip(0, self._search.cells - 1)
         if self._budget and self._budget.privacy.unit == "asset":
             weights = np.bincount(self._asset)[self._asset] ** -0.5
@@ -102,27 +107,27 @@ class Medians(Findings):
         return counts / max(float(np.linalg.norm(counts)), 1) if self._budget else counts
 
     def absorb(self, total: Vector) -> None:
-        search, start, done = self._search, self._found["start"], self._done
+        search, found = self._search, self._found
         counts = total.reshape(-1, search.cells)
         if self._noise:
             counts = _clearest_run(counts, self._noise)
-        so_far = counts.cumsum(axis=1)
-        half = so_far[:, -1:] / 2
-        cell = (so_far >= half).argmax(axis=1, keepdims=True)
-        start = start + cell.reshape(start.shape) * search.width(done)
-        self._found = {"start": start - search.width(done), "done": self._found["done"] + 1}
-        if self._done == search.sums:
-            inside, through = (np.take_along_axis(own, cell, axis=1) for own in (counts, so_far))
-            within = np.divide(
-                half - through + inside, inside, out=np.full(half.shape, np.nan), where=half > 0
-            )
-            self._found["medians"] = (start + within.reshape(start.shape)) * search.resolution - search.reach
+        # A histogram whose voters have all dropped out of this sum stays as it is.
+        (own,) = np.nonzero(counts.sum(axis=1) > 0)
+        so_far = counts[own].cumsum(axis=1)
+        half, width = so_far[:, -1] / 2, search.widths[found["depth"][own]]
+        cell = (so_far >= half[:, None]).argmax(axis=1)
+        within = 1 - (so_far[np.arange(len(own)), cell] - half) / counts[own, cell]
+        edge = found["start"][own] + cell * width
+        found["medians"].flat[own] = (edge + within * width) * search.resolution - search.reach
+        found["start"][own] = edge - width
+        found["depth"][own] += 1
+        found["done"] += 1
 
     def progress(self) -> float:
         return self._done / self._search.sums
 
     def export(self) -> Tensors:
-        return {self._name: self._found["medians"]} if "medians" in self._found else {}
+        return {} if self.describe() else {self._name: self._found["medians"]}
 
 
 def _clearest_run(counts: Vector, noise: float) -> Vector:

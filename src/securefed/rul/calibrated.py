@@ -99,10 +99,13 @@ class Calibrated(Staged):
         plan, learnt = self._plan, self.training.export()
         if not is_own(plan.training.model):
             return self._model.outputs(plan, learnt, list(self._assets))
+        from securefed.dp.eager import uncompiled
+
         outputs = []
         for asset in self._assets:  # A user's module might keep something of one asset for the next.
             try:
-                outputs += self._model.outputs(plan, learnt, [asset])
+                with uncompiled():
+                    outputs += self._model.outputs(plan, learnt, [asset])
             except InputError:  # Stopping here would tell of the data.
                 outputs.append(np.full(len(asset), np.nan))
         return outputs

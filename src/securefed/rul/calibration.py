@@ -70,7 +70,7 @@ class Calibration(Findings):
     def __init__(self, plan: Plan, observe: Callable[[], tuple[Landmarks, list[Column]]]) -> None:
         self._plan, self._observe = plan, observe
         # A step waits for every cohort, so that it rests on all the clients.
-        self._turns = plan.aggregation.cohorts if plan.training.federated else 1
+        self._turns = plan.turns
         self._sums = self._turns * (PRIVATE_STEPS if plan.privacy else STEPS)
         self._knots, self._noise = KNOTS, 0.0
         self._query = Query(LABEL, (Segment(4 * KNOTS, EXACT_BOUND, EXACT_PRECISION),))

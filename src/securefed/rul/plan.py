@@ -103,6 +103,11 @@ class Plan(Configuration):
         return plan
 
     @property
+    def turns(self) -> int:
+        """How many sums it takes until every client has been in one."""
+        return self.aggregation.cohorts if self.training.federated else 1
+
+    @property
     def senders(self) -> int:
         return len(self.clients) // self.aggregation.cohorts if self.training.federated else 1
 

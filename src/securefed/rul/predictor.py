@@ -1,5 +1,7 @@
 """One client's trained model."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from securefed.learning.trainer import Tensors
 from securefed.rul.features.own_past import LARGEST, Floats
-from securefed.rul.features.readings import with_held_rows, without_strays
+from securefed.rul.features.readings import steadied
 from securefed.rul.features.references import references_at
 from securefed.rul.features.trend import GAINS, moving_average, trend, trend_names
 from securefed.rul.fleet import Asset
@@ -27,13 +27,13 @@ SUMMARY_GAIN, USUAL_SIZE = 1.0, 0.7
 
 def wear(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
     """What needs no reference values: `trend` on readings without strays, and two more measures of time."""
-    steady, rows = with_held_rows(without_strays(asset), plan.data.horizon)
+    steady, rows = steadied(asset, plan.data.horizon)
     return _wear(plan, steady)[rows]
 
 
 def levels(plan: Plan, fitted: Tensors, asset: Asset, *, rises: bool = False) -> NDArray[np.float32]:
     """`wear`, two summaries of the levels, and each sensor's level. `rises` adds its change, twice."""
-    steady, rows = with_held_rows(without_strays(asset), plan.data.horizon)
+    steady, rows = steadied(asset, plan.data.horizon)
     own = _wear(plan, steady)
     typical, spread = references_at(fitted, steady.regime)
     away = (steady.sensors.clip(-LARGEST, LARGEST) - typical).clip(-FARTHEST * spread, FARTHEST * spread)

@@ -20,6 +20,18 @@ SILENCE, HELD_STEP = 1 / 8, 1 / 16  # in horizons
 MOST_HELD = 32  # rows in one silence
 
 
+class Steady(Asset):
+    """An asset whose strays are gone and whose silences are filled."""
+
+
+def steadied(asset: Asset, horizon: float) -> tuple[Steady, NDArray[np.intp]]:
+    """The asset made steady if it is not yet, and the places of its own rows."""
+    if isinstance(asset, Steady):
+        return asset, np.arange(len(asset))
+    held, own = with_held_rows(without_strays(asset), horizon)
+    return Steady(**vars(held)), own
+
+
 def without_strays(asset: Asset) -> Asset:
     """The asset with the reading before in place of each code for no reading, and of each wild jump.
 

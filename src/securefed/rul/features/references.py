@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from securefed.errors import InputError
 from securefed.learning import union
 from securefed.learning.budget import Budget
-from securefed.learning.findings import Findings, OneSum
+from securefed.learning.findings import Findings, OneSum, OverAllCohorts
 from securefed.learning.medians import Medians, Search, Votes
 from securefed.learning.trainer import Staged, Tensors, Trainer
 from securefed.rul.adequacy import relative_noise
@@ -100,7 +100,10 @@ def find_references(plan: Plan, assets: Sequence[Asset], budget: Budget | None) 
         union.encode(codes, REGIMES),
         lambda total: {REGIMES: union.decode(total, REGIMES)},
     )
-    return Staged(listing, lambda listed: _exact_search(_Ballot(plan, assets, listed, len(listed[REGIMES]))))
+    return Staged(
+        OverAllCohorts(listing, plan.turns),
+        lambda listed: _exact_search(_Ballot(plan, assets, listed, len(listed[REGIMES]))),
+    )
 
 
 def references_at(fitted: Tensors, regime: NDArray[np.int64]) -> tuple[Floats, Floats]:
@@ -159,12 +162,12 @@ def _exact_search(ballot: _Ballot) -> Trainer:
         blur = 2 * EXACT_TYPICAL.resolution * np.hypot(typical, SMALLEST)
         votes = ballot.votes(lambda own, group: np.log(_distance(own, typical[group], blur[group])))
         return Staged(
-            Medians(SPREAD, votes, EXACT_SPREAD),
+            OverAllCohorts(Medians(SPREAD, votes, EXACT_SPREAD), ballot.plan.turns),
             lambda found: ballot.result(typical, NORMAL_SPREAD * np.exp(found[SPREAD])),
         )
 
     votes = ballot.votes(lambda own, _: np.arcsinh(_medians(own) / SMALLEST))
-    return Staged(Medians(TYPICAL, votes, EXACT_TYPICAL), then_spreads)
+    return Staged(OverAllCohorts(Medians(TYPICAL, votes, EXACT_TYPICAL), ballot.plan.turns), then_spreads)
 
 
 def _private_search(ballot: _Ballot, budget: Budget) -> Trainer:
@@ -175,7 +178,8 @@ def _private_search(ballot: _Ballot, budget: Budget) -> Trainer:
     shares, centres = _shares(ballot.plan), ballot.votes(lambda own, _: _medians(own))
 
     def search(name: str, votes: Votes, grid: Search, then: Callable[[Floats], Trainer]) -> Trainer:
-        return _Step(Medians(name, votes, grid, budget, shares[name]), lambda found: then(found[name]))
+        medians = Medians(name, votes, grid, budget, shares[name])
+        return _Step(OverAllCohorts(medians, budget.cohorts), lambda found: then(found[name]))
 
     def then_coarse(unit: Floats) -> Trainer:
         votes = replace(centres, values=np.arcsinh(centres.values / (COARSE_UNIT * unit)))

@@ -17,8 +17,8 @@ from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.adequacy import client_clip
 from securefed.rul.features.pipelines import Compute
-from securefed.rul.features.readings import with_held_rows
-from securefed.rul.features.references import has_references
+from securefed.rul.features.readings import steadied
+from securefed.rul.features.references import WITH_LEVELS, has_references
 from securefed.rul.fleet import Asset
 from securefed.rul.forecast import offset_at
 from securefed.rul.held_out import folds_of
@@ -109,9 +109,9 @@ class Moments(Rows):
     def __init__(self, task: FleetTask, compute: Compute) -> None:
         plan, inputs, targets, landmarks = task.configuration, [], [], []
         self.folds = folds_of(plan, task.client, task.assets, MEMBERS)
-        self.at_landmarks = []
+        self.at_landmarks, fills_silences = [], plan.training.features in ("wear", *WITH_LEVELS)
         for asset, fold in zip(task.assets, self.folds, strict=True):
-            held, _ = with_held_rows(asset, plan.data.horizon)
+            held = steadied(asset, plan.data.horizon)[0] if fills_silences else asset
             features = torch.from_numpy(compute(held))
             rows, _, duration = spread_in_time(held, label_cap(plan), min(MOST_MOMENTS, 2 * len(held)))
             landmarks.append(Landmarks.of(plan, [held]))
