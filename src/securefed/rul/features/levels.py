@@ -20,9 +20,9 @@ FARTHEST = 1e4  # in spreads
 AGE, SHARES = len(GAINS), slice(len(GAINS) + 1, -2)  # among the columns of `wear`
 
 # Without differential privacy and with it, where they decide what the budget is spent on
-AGE_GAINS, LOG_AGE_GAINS = (1.0, 5.0), (1.0, 0.35)
-LEVEL_GAIN, RISE_GAIN, RECENT_RISE_GAIN = 4.0, 3.0, 2.5  # for all sensors together
-SUMMARY_GAIN, USUAL_SIZE = 1.0, 0.7
+AGE_GAINS, LOG_AGE_GAINS, LEVEL_GAINS = (1.0, 5.0), (1.0, 0.35), (3.0, 4.0)
+RISE_GAIN, RECENT_RISE_GAIN = 3.0, 2.5  # for all sensors together, as is that of the levels
+USUAL_SIZE = 0.7  # of the levels
 
 
 def wear(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
@@ -43,7 +43,7 @@ def levels(plan: Plan, fitted: Tensors, asset: Asset, *, rises: bool = False) ->
     recent, middle = (moving_average(squashed, gaps / memory) / root for memory in (RECENT, MIDDLE))
     along = np.einsum("ij,ij->i", recent, own[:, SHARES])
     size = np.sqrt(np.einsum("ij,ij->i", recent, recent)) - USUAL_SIZE
-    columns = [own, SUMMARY_GAIN * along, SUMMARY_GAIN * size, LEVEL_GAIN / 2 * (recent + middle)]
+    columns = [own, along, size, LEVEL_GAINS[bool(plan.privacy)] / 2 * (recent + middle)]
     if rises:
         long = moving_average(squashed, gaps / LONG) / root
         columns += [RISE_GAIN * (recent - long), RECENT_RISE_GAIN * (recent - middle)]

@@ -187,8 +187,8 @@ def defaults(plan: Plan) -> dict[str, Any]:
         clip = client_clip(plan, CLIENT_ROUNDS, CLIENT_JITTER)
         steps = {"rounds": CLIENT_ROUNDS, "clip": clip, "learning_rate": 0.1, "momentum": 0.5}
         return common | steps | {"hidden": 12, "rows": 16, "batch_size": 32, "local_epochs": 2}
-    steps = {"rounds": 240, "learning_rate": 0.03, "weight_decay": 0.1, "local_epochs": 0}
-    return common | steps | {"hidden": 16, "rows": 8, "batch_size": 256}
+    steps = {"rounds": 240, "learning_rate": 0.04, "weight_decay": 0.1, "local_epochs": 0}
+    return common | steps | {"hidden": 32, "rows": 8, "batch_size": 256}
 
 
 LIFETIME = LifetimeNetwork(Lifetime, defaults, rowwise=True, losses=censored_likelihood)
