@@ -189,3 +189,13 @@ def test_a_saved_model_has_its_intervals_and_a_baseline_has_none(tmp_path, strat
     pd.testing.assert_frame_equal(table, result.predictors["plant-1"].table(tests))
     assert table["scale"].gt(0).all()
     assert securefed.run(FLEETS, model="km", strategy="local").predictions["scale"].isna().all()
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "central"])
+def test_a_large_site_is_scored_on_enough_of_its_assets(strategy, monkeypatch):
+    monkeypatch.setattr("securefed.rul.held_out.ENOUGH_ROWS", 100)
+    monkeypatch.setattr("securefed.rul.held_out.ENOUGH_FAILURES", 12)
+    result = securefed.run(make_federation((30, 30, 30), tests=0), strategy=strategy, rounds=30)
+    assert result.held_out.groupby(["client", "asset"]).ngroups == 36
+    assert sum(own["assets"] for own in result.evidence.values()) == 36
+    assert all("alone" in own["crps"] for own in result.evidence.values())

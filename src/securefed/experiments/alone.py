@@ -50,14 +50,15 @@ def with_few_steps(plan: Plan, assets: int) -> Plan:
     return plan
 
 
-def predict_alone(task: FleetTask, scored: Sequence[Asset]) -> pd.DataFrame:
+def predict_alone(task: FleetTask, scored: Sequence[Asset], *, in_folds: bool = False) -> pd.DataFrame:
     """Train a `task` of `plan_alone`, and predict the `scored` assets, which may be among its own.
 
-    No asset is predicted by a model that trained on it, so some may be missing.
+    No asset is predicted by a model that trained on it, so some may be missing. `in_folds` says that the
+    run has scored them by the members of its model, as this training then does.
     """
     apart = set(scored)
     others = [asset for asset in task.assets if asset not in apart]
-    if 2 * len(others) < len(task.assets):  # The run has scored them in folds, and so does this training.
+    if in_folds or 2 * len(others) < len(task.assets):
         run_alone(task.learner)
         return task.unseen()
     task = replace(task, assets=others)

@@ -15,6 +15,7 @@ from securefed.experiments.alone import plan_alone, predict_alone, with_few_step
 from securefed.experiments.progress import progress_bar
 from securefed.experiments.result import Result
 from securefed.rul.adequacy import name_clients
+from securefed.rul.calibrated import SelfScoring
 from securefed.rul.evidence import FEWEST_FAILURES, SiteEvidence, count_failures, site_evidence
 from securefed.rul.fleet import Asset, Fleet
 from securefed.rul.metrics import OwnMetrics, summarise
@@ -78,7 +79,9 @@ def with_evidence(
         if shared is None or count_failures(Outcomes.of(plan, shared)) < FEWEST_FAILURES:
             return compare(shared, None)
         assets = fleet.test or (held_out[name] if held_out else _assets_in(shared, fleet.train))
-        if unseen and plan.training.federated and not plan.privacy and len(assets) < len(fleet.train):
+        by_other_weights = unseen and plan.training.federated and not plan.privacy
+        in_folds = by_other_weights and isinstance(predictor.model, SelfScoring)
+        if by_other_weights and not in_folds and len(assets) < len(fleet.train):
             # A trial training has predicted these, and a member may have poisoned only the model that is
             # kept. That one knows the assets, so it has no excuse for being worse than age alone on them.
             kept = predictor.table(assets)
@@ -87,7 +90,7 @@ def with_evidence(
             try:
                 settings = with_few_steps(own_plan(), len(fleet.train)) if plan.privacy else own_plan()
                 task = FleetTask(settings, name, fleet.train, predictor.model, device=device)
-                shared, alone = _on_the_same_rows(shared, predict_alone(task, assets))
+                shared, alone = _on_the_same_rows(shared, predict_alone(task, assets, in_folds=in_folds))
             except Exception as error:
                 failed[f"training alone failed ({cause_of(error)})"].append(name)
         return compare(shared, alone)

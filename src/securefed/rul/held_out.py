@@ -12,6 +12,7 @@ from securefed.rul.plan import Plan
 
 TRIAL_SHARE = 0.2  # of the assets, which a trial training leaves out
 PRIVATE_SHARE = 0.15  # of the assets, which a private run without test files keeps for scoring
+ENOUGH_ROWS, ENOUGH_FAILURES = 50_000, 100  # of a site, to score a model on
 
 Mask = NDArray[np.bool_]
 
@@ -44,6 +45,17 @@ def folds_of(plan: Plan, client: str, assets: Sequence[Asset], folds: int) -> ND
     # Each site begins at another fold, so that sites of one asset do not all fall into the same.
     first = next((index for index, member in enumerate(plan.clients) if member.name == client), 0)
     return (first + lots_of(plan, assets).argsort().argsort()) % folds
+
+
+def enough_to_score(plan: Plan, assets: Sequence[Asset]) -> Mask:
+    """The assets in the order of their lots, until they hold enough rows and enough failures."""
+    order, sites = (
+        lots_of(plan, assets).argsort(),
+        len(plan.clients) if plan.training.strategy == "central" else 1,
+    )
+    counts = np.array([(len(assets[index]), assets[index].failed) for index in order])
+    before = counts.cumsum(axis=0) - counts
+    return (before < sites * np.array([ENOUGH_ROWS, ENOUGH_FAILURES])).any(axis=1)[order.argsort()]
 
 
 def all_but(assets: Sequence[Asset], aside: Mask) -> list[Asset]:

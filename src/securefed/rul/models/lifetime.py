@@ -21,7 +21,7 @@ from securefed.rul.features.readings import steadied
 from securefed.rul.features.references import WITH_LEVELS, has_references
 from securefed.rul.fleet import Asset
 from securefed.rul.forecast import offset_at
-from securefed.rul.held_out import folds_of
+from securefed.rul.held_out import enough_to_score, folds_of
 from securefed.rul.landmarks import Landmarks, spread_in_time
 from securefed.rul.models.network import Network
 from securefed.rul.plan import Plan
@@ -163,7 +163,7 @@ class LifetimeNetwork(Network):
     def unseen(
         self, plan: Plan, learnt: Tensors, learner: Trainer, assets: Sequence[Asset]
     ) -> tuple[list[Asset], list[Column]]:
-        folds = _moments_of(learner).folds
+        folds = np.where(enough_to_score(plan, assets), _moments_of(learner).folds, -1)
         unseen = [asset for asset, fold in zip(assets, folds, strict=True) if fold >= 0]
         outputs = super().outputs(plan, learnt, unseen)
         return unseen, [own[:, fold] for own, fold in zip(outputs, folds[folds >= 0], strict=True)]
