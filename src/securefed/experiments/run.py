@@ -1,5 +1,6 @@
 """One simulated run, with every party in this process."""
 
+import gc
 import sqlite3
 import time
 import warnings
@@ -98,7 +99,9 @@ def run(
             origin.write(folder)
             write_models(result, folder)
         result = with_unseen(result, tasks, fleets, own_metrics)
-        del tasks  # Their features would stay in memory beside those of training alone.
+        # The tasks' features would stay in memory beside those of training alone, and are held by cycles.
+        del tasks
+        gc.collect()
         result = with_evidence(result, fleets, experiment.held_out, train_alone=evidence, progress=progress)
         result = result.warned(*own_metrics.failures.values())
         if folder:
