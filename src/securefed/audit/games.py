@@ -19,7 +19,7 @@ from securefed.transport.inprocess import simulate
 
 TRIALS = 200
 SMALL_FLEET, GROWTH = 2, 3  # assets, and how many times more a large fleet has
-FLEETS_A_KIND = 5
+FLEETS_A_KIND = 10  # With fewer, some of the many entries of a histogram tell them apart by chance.
 FEATURES = 32  # that a guess rests on
 CANDIDATES = 4
 TRAININGS, SHORT_ROUNDS = 24, 2
