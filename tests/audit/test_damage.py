@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from audited_fleets import run_into, two_regime_federation
@@ -51,7 +53,9 @@ def test_a_flipped_bit_is_named_or_changes_nothing(options, tmp_path, monkeypatc
 def test_damage_to_a_sites_record_is_not_blamed_on_the_transcript(tmp_path):
     run_into(tmp_path, two_regime_federation(), rounds=1, hidden=1)
     path = tmp_path / "clients" / "plant-0" / "protocol.sqlite"
-    path.write_bytes(path.read_bytes().replace(b"SFED", b"SFEE"))  # also any copy in unused space
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript("PRAGMA secure_delete=ON; VACUUM")  # Unused space may hold old copies.
+    path.write_bytes(path.read_bytes().replace(b"SFED", b"SFEE", 1))
     (finding,) = securefed.audit(tmp_path, simulate=False, write=False).findings
     assert finding["name"] == "sites"
     assert "protocol.sqlite is damaged" in finding["text"]

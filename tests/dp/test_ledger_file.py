@@ -74,7 +74,10 @@ def test_an_older_copy_of_the_ledger_is_refused(path):
 
 
 def test_a_flipped_bit_or_a_cut_is_refused_or_changes_nothing(path):
-    entries, sound, chance = charged(path, rounds=10).entries(), path.read_bytes(), random.Random(0)
+    entries = charged(path, rounds=10).entries()
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript("PRAGMA secure_delete=ON; VACUUM")  # Unused space may hold old bytes.
+    sound, chance = path.read_bytes(), random.Random(0)
     used = [place for place, byte in enumerate(sound) if byte]
     versions = [sound[: chance.randrange(len(sound))] for _ in range(30)]
     for place in [*range(110), *chance.sample(used, 500)]:
@@ -87,7 +90,7 @@ def test_a_flipped_bit_or_a_cut_is_refused_or_changes_nothing(path):
             assert Ledger(path, POLICY).entries() == entries
         except InputError as error:
             refusals.append(str(error))
-    assert len(refusals) > 300  # Some builds of SQLite leave old bytes in unused space.
+    assert len(refusals) > 400
     assert all(str(path) in text and "\n" not in text for text in refusals)
 
 
