@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from securefed.errors import InputError
 from securefed.learning.trainer import Tensors
+from securefed.rul.features.references import WITH_WEAR
 from securefed.rul.models.architecture import Architecture
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
@@ -71,7 +72,7 @@ def read_start(plan: Plan, path: Path | None) -> Tensors:
 
 def _depends_on_privacy(plan: Plan) -> bool:
     """Whether the network or its features have other constants under differential privacy."""
-    return plan.training.model == "lifetime" or plan.training.features in ("rises", "levels", "wear")
+    return plan.training.model == "lifetime" or plan.training.features in WITH_WEAR
 
 
 def _meaning(plan: Plan) -> dict[str, Any]:

@@ -49,10 +49,8 @@ def folds_of(plan: Plan, client: str, assets: Sequence[Asset], folds: int) -> ND
 
 def enough_to_score(plan: Plan, assets: Sequence[Asset]) -> Mask:
     """The assets in the order of their lots, until they hold enough rows and enough failures."""
-    order, sites = (
-        lots_of(plan, assets).argsort(),
-        len(plan.clients) if plan.training.strategy == "central" else 1,
-    )
+    order = lots_of(plan, assets).argsort()
+    sites = len(plan.clients) if plan.training.strategy == "central" else 1
     counts = np.array([(len(assets[index]), assets[index].failed) for index in order])
     before = counts.cumsum(axis=0) - counts
     return (before < sites * np.array([ENOUGH_ROWS, ENOUGH_FAILURES])).any(axis=1)[order.argsort()]

@@ -26,6 +26,7 @@ from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 
 WITH_LEVELS = ("levels", "rises")  # the features that need reference values
+WITH_WEAR = ("wear", *WITH_LEVELS)  # those that read steady assets, and have gains for privacy
 TYPICAL, SPREAD = "typical", "spread"  # the sums, and the tensors that they give
 SMALLEST = 1e-20  # of a spread
 NORMAL_SPREAD = 1.48  # A normal distribution's deviation is this many median distances.

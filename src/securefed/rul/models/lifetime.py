@@ -18,7 +18,7 @@ from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.adequacy import client_clip
 from securefed.rul.features.pipelines import Compute
 from securefed.rul.features.readings import steadied
-from securefed.rul.features.references import WITH_LEVELS, has_references
+from securefed.rul.features.references import WITH_WEAR, has_references
 from securefed.rul.fleet import Asset
 from securefed.rul.forecast import offset_at
 from securefed.rul.held_out import enough_to_score, folds_of
@@ -109,7 +109,7 @@ class Moments(Rows):
     def __init__(self, task: FleetTask, compute: Compute) -> None:
         plan, inputs, targets, landmarks = task.configuration, [], [], []
         self.folds = folds_of(plan, task.client, task.assets, MEMBERS)
-        self.at_landmarks, fills_silences = [], plan.training.features in ("wear", *WITH_LEVELS)
+        self.at_landmarks, fills_silences = [], plan.training.features in WITH_WEAR
         for asset, fold in zip(task.assets, self.folds, strict=True):
             held = steadied(asset, plan.data.horizon)[0] if fills_silences else asset
             features = torch.from_numpy(compute(held))
