@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 import securefed
-from securefed.rul.data.draft import draft_plan
 from securefed.rul.data.federations import load_federation
+from securefed.rul.drafting.draft import draft_plan
 
 HOURS_A_CYCLE = 2.5
 METRES = 304.8 * np.array([0, 10, 20, 25, 35, 42])

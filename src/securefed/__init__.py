@@ -16,7 +16,7 @@ _HOMES = {
     "RunError": "errors",
     "SecureFedError": "errors",
     "audit": "audit",
-    "draft_plan": "rul.data.draft",
+    "draft_plan": "rul.drafting.draft",
     "fix": "dp.fix",
     "load": "experiments.folder",
     "plot_sweeps": "experiments.sweep_folder",
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from securefed.experiments.run import run as run
     from securefed.experiments.sweep import sweep as sweep
     from securefed.experiments.sweep_folder import plot_sweeps as plot_sweeps
-    from securefed.rul.data.draft import draft_plan as draft_plan
+    from securefed.rul.drafting.draft import draft_plan as draft_plan
     from securefed.rul.plan import Plan as Plan
     from securefed.transport.secure_sum import secure_sum as secure_sum
 else:

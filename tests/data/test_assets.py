@@ -103,13 +103,11 @@ def test_a_running_asset_has_a_lower_bound_and_is_not_failed(marks, failed):
 @pytest.mark.parametrize(
     ("frame", "changes", "message"),
     [
-        (one(f=[0, 1, 0]), {"failed": "f", "ends_in_failure": None}, "row 2, .* rows after its failure"),
-        (one(f=[0, 1, 1]), {"failed": "f", "ends_in_failure": None}, "row 2, .* rows after its failure"),
+        (one(f=[0, 1, 1]), {"failed": "f", "ends_in_failure": None}, "row 2, .* give --downtime"),
         (one(f=[0, 0, 2]), {"failed": "f", "ends_in_failure": None}, "row 3, .* should be 1 or 0"),
         (one(), {"ends_in_failure": None}, "give either ends_in_failure"),
         (one(), {"ends_in_failure": False}, "give either ends_in_failure"),
         (one(rul=[50, 49, 48]), {}, "row 3, column 'rul': .* has life left"),
-        (one(unit=list("aab")), {}, "row 3, .* would have failed on its only row"),
         (one(mode=["", "m", "m"]), {}, "row 1, .* has no regime"),
         (one(range(200), mode=np.arange(200) / 7), {}, "needs edges in data.bins"),
         (one(), {"features": ("x", "RUL")}, "'RUL' is already the label"),

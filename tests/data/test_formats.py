@@ -9,8 +9,8 @@ import pytest
 from fleet_tables import DATA, assert_same, table
 
 from securefed.errors import InputError
-from securefed.rul.data import sources
 from securefed.rul.data import table as limits
+from securefed.rul.data import workbooks
 from securefed.rul.data.assets import read_assets
 
 CLEAN = table()
@@ -153,9 +153,10 @@ def test_excel_faults_name_the_sheet_or_the_row(tmp_path):
     book.save(tmp_path / "fleet.xlsx")
     with pytest.raises(InputError, match="row 5, column 'x': '#DIV/0!'"):
         read(tmp_path / "fleet.xlsx")
+    book.active["D5"] = 2.5
     book.copy_worksheet(book.active)
     book.save(tmp_path / "fleet.xlsx")
-    with pytest.raises(InputError, match="both hold data"):
+    with pytest.raises(InputError, match=r"'Sheet Copy', row 4, .* twice \(also .* sheet 'Sheet', row 4"):
         read(tmp_path / "fleet.xlsx")
 
 
@@ -170,6 +171,6 @@ def test_limits(tmp_path, monkeypatch, what):
 
 def test_a_workbook_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
     CLEAN.to_excel(tmp_path / "fleet.xlsx")
-    monkeypatch.setattr(sources, "MAX_EXCEL_BYTES", (tmp_path / "fleet.xlsx").stat().st_size)
+    monkeypatch.setattr(workbooks, "MAX_EXCEL_BYTES", (tmp_path / "fleet.xlsx").stat().st_size)
     with pytest.raises(InputError, match="unpacks to over"):
         read(tmp_path / "fleet.xlsx")

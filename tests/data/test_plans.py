@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from securefed.cli.init import init
 from securefed.errors import InputError
-from securefed.rul.data.draft import draft_plan
 from securefed.rul.data.federations import load_federation
+from securefed.rul.drafting.draft import draft_plan
 from securefed.rul.plan import Plan
 
 

@@ -10,7 +10,7 @@ from securefed.dp.events import Gaussian
 from securefed.experiments import sweep as sweeping
 from securefed.experiments.grid import settings_of
 from securefed.reports.comparison import Comparison
-from securefed.reports.page import number
+from securefed.reports.html import number
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -11,7 +11,7 @@ from small_fleets import HORIZON, as_frame, make_federation, sum_to_the_end
 
 import securefed
 from securefed.experiments.run import prepare
-from securefed.rul.features.pipelines import pipeline_of
+from securefed.rul.features.pipelines import features_of
 from securefed.rul.fleet import Asset, Fleet
 from securefed.rul.forecast import Forecast
 from securefed.rul.models.lifetime import TEMPERING, Moments, censored_likelihood
@@ -121,7 +121,7 @@ def test_training_and_predict_read_a_stray_before_a_silence_alike(features):
     task = replace(prepare(make_federation(), features=features).tasks()["plant-0"], assets=[asset])
     plan, seen = task.configuration, []
     fitted = {"typical": np.full((2, 3), 500.0), "spread": np.ones((2, 3))}
-    compute = partial(pipeline_of(plan).compute, plan, fitted)
-    Moments(task, lambda own: seen.append((own.age, compute(own))) or seen[-1][1])
+    compute = partial(features_of, plan, fitted)
+    Moments(task, lambda all: (seen.append((own.age, *compute([own]))) or seen[-1][1] for own in all))
     ((ages, trained_on),) = seen
-    np.testing.assert_array_equal(trained_on[np.isin(ages, age)], compute(asset))
+    np.testing.assert_array_equal(trained_on[np.isin(ages, age)], next(compute([asset])))

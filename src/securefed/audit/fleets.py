@@ -36,7 +36,8 @@ class FleetSimulator(Simulator):
 
     def canary(self, asset: Asset, number: int = 0) -> Asset:
         """No model fits an asset that is said to be at its end all its life."""
-        return replace(asset, name=f"canary {number}", rul=np.zeros(len(asset)), failed=True)
+        earlier = tuple((end, True) for end, _ in asset.earlier)
+        return replace(asset, name=f"canary {number}", rul=np.zeros(len(asset)), failed=True, earlier=earlier)
 
     def outlier(self, asset: Asset) -> Asset:
         return replace(self.canary(asset), sensors=asset.sensors * self.spikes(asset.sensors.shape))

@@ -41,7 +41,7 @@ def reconstruct_readings(simulator: Simulator) -> Measurement:
     if not plan.training.is_network:
         raise CannotCheck(f"the {plan.training.model} model has no gradients")
     learnt, network = simulator.opening[2].export(), cast("Network", simulator.model)
-    assets = simulator.assets[:ASSETS]
+    assets = [max(asset.lives, key=len) for asset in simulator.assets[:ASSETS]]
     victim, tested = assets[0], max(1, len(assets) // 3)
 
     def rows_of(asset: Asset) -> tuple[Vector, Vector]:

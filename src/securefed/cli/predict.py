@@ -8,6 +8,8 @@ import typer
 import securefed
 from securefed.cli.options import OwnModelOption
 
+BESIDE = ", unless it lies beside FILE under its name in training."
+
 
 def predict(
     run_dir: Annotated[Path, typer.Argument(help="A finished run's folder.")],
@@ -23,6 +25,11 @@ def predict(
     whole_histories: Annotated[
         bool, typer.Option("--whole-histories", help="Vouch that each record starts when its asset was new.")
     ] = False,
+    report: Annotated[Path | None, typer.Option(help="Also write the fleet page to this .html file.")] = None,
+    failures: Annotated[Path | None, typer.Option(help=f"The table of failures{BESIDE}")] = None,
+    repairs: Annotated[Path | None, typer.Option(help=f"The table of repairs{BESIDE}")] = None,
+    attributes: Annotated[Path | None, typer.Option(help=f"The table of attributes{BESIDE}")] = None,
+    events: Annotated[Path | None, typer.Option(help=f"The table of events{BESIDE}")] = None,
 ) -> None:
     """Print asset,time,rul,low,high as CSV for each asset's last row.
 
@@ -35,9 +42,23 @@ def predict(
     predictor = securefed.load(run_dir, client, model=model)
     if predictor.plan.data.simulated:
         typer.echo("This model was trained on simulated data.", err=True)
-    rows = predictor.predict(file, every_row, level, within, explain=True, whole_histories=whole_histories)
+    rows = predictor.predict(
+        file,
+        every_row,
+        level,
+        within,
+        explain=True,
+        whole_histories=whole_histories,
+        failures=failures,
+        repairs=repairs,
+        attributes=attributes,
+        events=events,
+        report=report,
+    )
     typer.echo(to_csv(rows if explain else rows.drop(columns="problem")), nl=False)
     for line in describe_problems(rows):
         typer.echo(f"warning: {line}", err=True)
+    if report:
+        typer.echo(f"Wrote {report}.", err=True)
     if rows["rul"].isna().any():
         raise typer.Exit(1)

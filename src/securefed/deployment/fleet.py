@@ -4,8 +4,8 @@ from pathlib import Path
 
 from securefed.deployment.site import Site, within
 from securefed.errors import InputError
-from securefed.rul.data.assets import read_assets
 from securefed.rul.data.federations import load_federation
+from securefed.rul.data.own import read_site
 from securefed.rul.fleet import Fleet
 from securefed.rul.plan import Plan
 
@@ -26,8 +26,5 @@ def read_fleet(plan: Plan, site: Site, home: Path) -> Fleet:
         return federation.fleets[name]
     if not source.train:
         raise InputError('the site file names no data: put train = "<path>" under [data]')
-    train, notes = read_assets(within(home, source.train), plan.data, role="train")
-    if not source.test:
-        return Fleet(train, [], notes)
-    test, test_notes = read_assets(within(home, source.test), plan.data, role="test")
-    return Fleet(train, test, (*notes, *(f"test data: {note}" for note in test_notes)))
+    sources = {part: within(home, path) for part, path in source.paths.items()}
+    return read_site(sources, plan.data, source.form, site.name)[0]

@@ -210,7 +210,16 @@ def open_site(
         admit(ledger, terms, own)
     agreed = model_of(plan, model, training=True)
     weights, fleet = read_start(plan, start), read_fleet(plan, site, home)
-    task = FleetTask(plan, site.name, fleet.train, agreed, weights, site.device, has_tests=bool(fleet.test))
+    task = FleetTask(
+        plan,
+        site.name,
+        fleet.train,
+        agreed,
+        weights,
+        site.device,
+        has_tests=bool(fleet.test),
+        tables=fleet.tables,
+    )
     task.learner  # noqa: B018
     with (
         open_run(folder, plan, site.name, say) as journal,

@@ -14,6 +14,7 @@ from securefed.dp.ledger import Ledger, Policy
 from securefed.dp.ledger_file import id_file
 from securefed.errors import InputError
 from securefed.learning.settings import Table
+from securefed.rul.site_tables import SiteTables
 
 DEFAULT_ADDRESS = "127.0.0.1:9443"
 DEFAULT_CAP = 8.0
@@ -22,11 +23,9 @@ EXTRACT_FILE = "ledger.json"  # a finished run's part of the ledger
 WITNESS_FILE = "sent.sqlite"  # beside the ledger
 
 
-class Source(Table):
+class Source(SiteTables):
     """The site's own files, or a client of a built-in data set."""
 
-    train: str | None = None
-    test: str | None = None
     dataset: Literal["turbofan", "mosfet-sim", "mosfet-nasa"] | None = None
     client: str | None = None  # by default the one with the site's name
     folder: str | None = None
@@ -34,7 +33,7 @@ class Source(Table):
 
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
-        if (self.train or self.test) and (self.dataset or self.client or self.folder or self.devices):
+        if (self.paths or self.form) and (self.dataset or self.client or self.folder or self.devices):
             raise ValueError("give either train and test, or a dataset")
         return self
 

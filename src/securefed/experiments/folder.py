@@ -12,7 +12,7 @@ from securefed.files import client_folder, write_atomically
 from securefed.learning.trainer import Tensors
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.rul.checks.profile import Profile
-from securefed.rul.features.pipelines import pipeline_of
+from securefed.rul.features.pipelines import feature_names
 from securefed.rul.fleet import Asset
 from securefed.rul.models import model_of
 from securefed.rul.models.factory import ModelOption
@@ -126,7 +126,7 @@ def load(run_folder: Path | str, client: str | None = None, *, model: ModelOptio
 def _works(predictor: Predictor) -> bool:
     """A model of format 1 has no checksum, so only damage that keeps it from working can be found."""
     plan, learnt = predictor.plan, predictor.learnt
-    age, columns = np.arange(2.0), len(pipeline_of(plan).names(plan.data.features))
+    age, columns = np.arange(2.0), len(feature_names(plan))
     asset = Asset("", age, age, np.ones((2, len(plan.data.features))), np.zeros(2, np.int64), age)
     try:
         trees = Ensemble.found_in(learnt)

@@ -89,7 +89,9 @@ class RoundReporter:
                     f"this round has no model of {client!r}: name one of {', '.join(self._tasks)}"
                 )
             task = self._tasks[client]
-            return Predictor.trained(plan, task.model, client, snapshots[task].learnt, task.assets)
+            return Predictor.trained(
+                plan, task.model, client, snapshots[task].learnt, task.assets, task.tables
+            )
 
         predictors = {
             name: Predictor(plan, task.model, name, snapshots[task].learnt)

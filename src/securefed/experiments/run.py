@@ -246,7 +246,9 @@ def carry_out(
         charges, cost = _train(plan, tasks, folder, report, reporters)
     cost["cpu_seconds"] = round(time.process_time() - started, 3)
     predictors = {
-        name: Predictor.trained(plan, experiment.model, name, learner.export(), fleets[name].train)
+        name: Predictor.trained(
+            plan, experiment.model, name, learner.export(), fleets[name].train, fleets[name].tables
+        )
         for name, learner in learners.items()
     }
     predictions, scores = score(plan, predictors, {name: own.test for name, own in fleets.items()}, metrics)

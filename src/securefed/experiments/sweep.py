@@ -243,6 +243,7 @@ def _fingerprints(federation: Federation) -> tuple[str, str]:
             digest.update(repr((asset.name, asset.failed)).encode())
             for column in (asset.age, asset.sensors, asset.regime, rul):
                 digest.update(column.tobytes())
+            digest.update(asset.further_bytes())
     return known.hexdigest(), running.hexdigest()
 
 

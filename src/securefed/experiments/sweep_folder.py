@@ -162,7 +162,8 @@ class FinishedSweep:
 
     def draw(self, folder: Path, comparison: Comparison) -> None:
         """Write the tables, the figures and the report of a `comparison` of these runs to the `folder`."""
-        from securefed.reports.page import image, render
+        from securefed.reports.figures import image
+        from securefed.reports.html import render
         from securefed.reports.sweep import epsilon_figure
 
         baselines = comparison.baselines.drop(columns="by_client")

@@ -5,7 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from securefed.reports.page import COLOURS, literal, panels, render
+from securefed.reports.figures import COLOURS, literal, panels
+from securefed.reports.html import render
 
 TITLES = {
     "plain": "from a plain upload",

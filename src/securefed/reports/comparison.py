@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from securefed.errors import InputError
-from securefed.reports.page import number
+from securefed.reports.html import number
 from securefed.rul.metrics import BUILT_IN, COUNTS, Meaning
 
 ALONE = "training alone"

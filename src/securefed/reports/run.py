@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from securefed.reports.figures import COLOURS, literal, panels
+from securefed.reports.html import render
 from securefed.reports.notes import group_notes
-from securefed.reports.page import COLOURS, literal, panels, render
 from securefed.reports.scores import evidence_table, metric_tables, scored_on
 from securefed.rul.alarms import FALSE_ALARMS, warning_curve
 from securefed.rul.evidence import headline
@@ -66,7 +67,10 @@ def run_report(
             for kind, table in metric_tables(summary).items()
         },
         figures=figures,
-        has_running=any(rows["truth"].isna().groupby(rows["asset"]).all().any() for rows in scored.values()),
+        has_running=any(
+            rows["truth"].isna().groupby([rows["asset"], rows["life"]]).all().any()
+            for rows in scored.values()
+        ),
         cap=f"{label_cap(plan):,g}",
         level=f"{LEVEL:.0%}",
         plan=plan.to_toml(),
@@ -129,6 +133,7 @@ def _bands(plan: Plan, scored: Mapping[str, pd.DataFrame]) -> list[Figure]:
 
 def _band(plan: Plan, title: str, rows: pd.DataFrame) -> Figure:
     figure, panel = _figure(title, "age", "RUL")
+    rows = rows[rows["life"] == rows["life"].iloc[rows["truth"].fillna(np.inf).argmin()]]
     failure = (rows["truth"] + rows["age"]).max()
     rows = rows.iloc[::-1].iloc[:: -(-len(rows) // MOST_POINTS)]
     age, low, high = (rows[name].to_numpy(float) for name in ("age", "low", "high"))

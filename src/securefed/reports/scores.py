@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from securefed.reports.page import METRIC_NAMES, number
+from securefed.reports.html import METRIC_NAMES, number
 from securefed.rul.evidence import SCORED_ON, SiteEvidence
 from securefed.rul.metrics import BUILT_IN
 

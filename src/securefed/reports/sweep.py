@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from securefed.reports.comparison import Comparison
-from securefed.reports.page import COLOURS, literal, panels
+from securefed.reports.figures import COLOURS, literal, panels
 
 DASHES = ("--", ":", "-.")
 GREYS = ("#000000", "#777777", "#8c564b", "#6a3d9a")

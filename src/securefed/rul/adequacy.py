@@ -5,18 +5,19 @@ owner, and decides nothing that is sent.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from securefed.errors import InputError
-from securefed.rul.fleet import Asset, Federation, Fleet
+from securefed.rul.fleet import Asset, Federation, Fleet, lives_of
 from securefed.rul.plan import Plan
 
 MOST_NOISE = 0.02  # beyond this `relative_noise`, the default model loses accuracy fast
 # By target, in longest lives. The share of life is learnt where lives differ widely, also between sites.
 LONGEST_HORIZON = {"rul": 3, "fraction": 20}
 LEAST_ROWS_WITHIN = 0.05  # the share of the failed assets' rows that must lie within the horizon
+OTHER_UNIT = 5  # the ratio between two sites' typical records from which their units are in doubt
 MOST_NAMED = 5  # clients in one warning
 
 
@@ -77,7 +78,43 @@ def fleet_warnings(plan: Plan, fleets: Mapping[str, Fleet]) -> list[str]:
     """What the owner of these `fleets`, by client, should hear before the `plan` trains on them."""
     assets = [asset for fleet in fleets.values() for asset in fleet.train]
     without = [name for name, fleet in fleets.items() if not _failures(fleet.train)]
-    return list(filter(None, (_far_horizon(plan, assets), _without_failures(plan, without))))
+    unit = None
+    if not plan.data.time_unit and all(fleet.tables.train is not None for fleet in fleets.values()):
+        settled = [
+            name for name, fleet in fleets.items() if fleet.tables.form and fleet.tables.form.time_scale
+        ]
+        unit = other_time_unit({name: fleet.train for name, fleet in fleets.items()}, settled)
+    return list(filter(None, (unit, _far_horizon(plan, assets), _without_failures(plan, without))))
+
+
+def other_time_unit(fleets: Mapping[str, Sequence[Asset]], settled: Collection[str] = ()) -> str | None:
+    """A doubt, if one client's records are so much longer or shorter than the rest that its unit may differ.
+
+    The units of the `settled` clients are known.
+    """
+    records = {name: [life for life in lives_of(own) if len(life) > 1] for name, own in fleets.items()}
+    lengths = {name: [life.life - life.age[0] for life in own] for name, own in records.items() if own}
+    if len(lengths) < 2:
+        return None
+    quantiles = {name: np.quantile(own, [0.1, 0.5, 0.9]) for name, own in lengths.items()}
+    steps = {
+        name: np.median([np.ptp(life.age) / (len(life) - 1) for life in records[name]]) for name in lengths
+    }
+    usual = sorted(lengths, key=lambda name: quantiles[name][1])[(len(lengths) - 1) // 2]
+    for name, own in quantiles.items():
+        ratio, theirs = own[1] / quantiles[usual][1], quantiles[usual]
+        is_apart = own[0] > theirs[2] or own[2] < theirs[0]
+        is_stretched = 1 / 2 < steps[name] / steps[usual] / ratio < 2
+        is_settled = name in settled or (len(lengths) == 2 and usual in settled)
+        if not 1 / OTHER_UNIT < ratio < OTHER_UNIT and (is_apart or is_stretched) and not is_settled:
+            return (
+                f"a typical record lasts {_rough(own[1])} at {name!r} and {_rough(theirs[1])} at "
+                f"{usual!r}, so their "
+                f"units of time may differ: give one step of {name!r} in the other's unit, "
+                "or 1 if they are the "
+                f"same, as in --time-scale '{name}=1/60' or as time_scale in its form"
+            )
+    return None
 
 
 def name_clients(clients: Sequence[str]) -> str:
@@ -87,19 +124,21 @@ def name_clients(clients: Sequence[str]) -> str:
 
 
 def _failures(assets: Sequence[Asset]) -> list[Asset]:
-    return [asset for asset in assets if asset.failed and len(asset) > 1]
+    return [life for life in lives_of(assets) if life.failed and len(life) > 1]
 
 
 def _far_horizon(plan: Plan, assets: Sequence[Asset]) -> str | None:
     if not (failed := _failures(assets)):
         return None
-    horizon, longest = plan.data.horizon, max(asset.life for asset in assets)
-    spacing = np.median([asset.age[-1] / (len(asset) - 1) for asset in failed])
+    horizon, longest = plan.data.horizon, max(life.life for life in lives_of(assets))
+    spacing = np.median([np.ptp(asset.age) / (len(asset) - 1) for asset in failed])
     # The row of the failure itself lies within any horizon.
     within = sum(int((asset.rul[:-1] <= horizon).sum()) for asset in failed)
     share = within / sum(len(asset) - 1 for asset in failed)
     if horizon > LONGEST_HORIZON[plan.training.target] * longest:
         cause = f"is {_rough(horizon / longest)} times the longest life, so the model cannot tell lives apart"
+    elif plan.data.rows_hold:  # Rows then say nothing of how time is spent.
+        return None
     elif horizon < spacing:
         cause = f"is shorter than the {_rough(spacing)} between two rows, so no failure is seen coming"
     elif share < LEAST_ROWS_WITHIN:

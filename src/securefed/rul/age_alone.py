@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from securefed.rul.fleet import Asset
+from securefed.rul.fleet import Asset, lives_of
 from securefed.rul.outcomes import kaplan_meier
 from securefed.rul.targets import Column
 
@@ -38,19 +38,20 @@ class AgeAlone:
 
         If the rows belong to the same assets, `names` gives each row's asset. Its curve then leaves it out.
         """
-        lives = np.array([asset.life for asset in assets])
-        failed = np.array([asset.failed for asset in assets], bool) & (lives > 0)
         fold, curve = np.full(len(assets), -1), np.zeros(len(age), np.intp)
         if names is not None:
             scored = pd.Index([asset.name for asset in assets]).get_indexer(names)
             distinct = np.unique(scored)
             fold[distinct] = np.arange(len(distinct)) % FOLDS
             curve = fold[scored]
+        fold = fold.repeat([len(asset.earlier) + 1 for asset in assets])
+        entries, lives, ends = np.array([(own.age[0], own.life, own.failed) for own in lives_of(assets)]).T
+        failed = (ends > 0) & (lives > entries)
         failures = np.unique(lives[failed])
         survival = np.ones((curve.max(initial=0) + 1, len(failures) + 1))
         for number, own in enumerate(survival):
             kept = fold != number
-            ages, logarithms = kaplan_meier(np.zeros(kept.sum()), lives[kept], failed[kept])
+            ages, logarithms = kaplan_meier(entries[kept], lives[kept], failed[kept])
             own[1:] = np.exp(logarithms[ages.searchsorted(failures, "right")])
         return cls(failures, survival, curve, age)
 

@@ -31,7 +31,7 @@ class SelfScoring(Protocol):
     """
 
     def at_landmarks(self, learner: Trainer) -> tuple[Landmarks, list[Column]]:
-        """The landmarks of a finished `learner`'s assets, and each asset's outputs at them."""
+        """The landmarks of a finished `learner`'s assets, and each life's outputs at them."""
 
     def unseen(
         self, plan: Plan, learnt: Tensors, learner: Trainer, assets: Sequence[Asset]
@@ -93,7 +93,9 @@ class Calibrated(Staged):
             return self._model.at_landmarks(self.fitting)
         assets, outputs = (self._assets, self._private_outputs()) if self._plan.privacy else self.unseen()
         landmarks = Landmarks.of(self._plan, assets)
-        return landmarks, [own[rows] for own, rows in zip(outputs, landmarks.row, strict=True)]
+        return landmarks, [
+            outputs[own][rows] for own, rows in zip(landmarks.asset, landmarks.row, strict=True)
+        ]
 
     def _private_outputs(self) -> list[Column]:
         plan, learnt = self._plan, self.training.export()

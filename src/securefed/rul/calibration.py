@@ -63,7 +63,7 @@ class Calibration(Findings):
 
     Args:
         plan: a plan that `is_calibrated`. Under differential privacy it spends its `calibration_share`.
-        observe: gives this client's landmarks, and the model's outputs at them for each asset, as
+        observe: gives this client's landmarks, and the model's outputs at them for each life, as
             [moments] or [moments, 2]. It is called when the first vector is needed.
     """
 
@@ -120,20 +120,22 @@ class Calibration(Findings):
         risk, loads = (
             np.where(is_sound, own, 0).reshape(-1, MOMENTS) for own in (risk, np.where(is_beyond, risk, 1))
         )
-        weights = self._weights(landmarks.duration, risk, loads).ravel()
+        weights = self._weights(landmarks, risk, loads).ravel()
         basis = np.array(shifts_at(places[is_sound] * (not self._is_pooled), np.eye(self._knots)))
         return np.ravel((vectors * weights)[:, is_sound] @ basis.T)
 
-    def _weights(self, duration: Column, risk: Column, loads: Column) -> Column:
+    def _weights(self, landmarks: Landmarks, risk: Column, loads: Column) -> Column:
         """Each moment's weight. Its vector's norm is at most its entry in `loads` times `MOMENT_NORM`."""
         privacy = self._plan.privacy
-        weights = np.clip(np.nan_to_num(duration), 0, MOST_LOAD)
+        weights = np.clip(np.nan_to_num(landmarks.duration), 0, MOST_LOAD)
         if privacy is None:
             return weights
         if privacy.unit == "asset" and self._plan.training.target == "rul":
             weights = _until_false_alarms(weights, risk)
-        # For the target rul an asset is within the bound by now. This holds any unit to it, whatever it has.
-        load = (weights * loads).sum(axis=1 if privacy.unit == "asset" else None, keepdims=True)
+        # For the target rul one life is within the bound by now. This holds any unit to it, with
+        # all its lives.
+        unit = landmarks.asset if privacy.unit == "asset" else np.zeros_like(landmarks.asset)
+        load = np.bincount(unit, (weights * loads).sum(axis=1))[unit, None]
         return weights * clip_factors(load, PRIVATE_LOAD)
 
     def absorb(self, total: Vector) -> None:

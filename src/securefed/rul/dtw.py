@@ -26,7 +26,7 @@ def dtw_split(plan: Plan, fleet: Fleet, clients: int, random: np.random.Generato
     statistics = thesis_statistics(plan, fleet.train, None)
     while statistics.describe():
         statistics.absorb(statistics.contribute())
-    longest = max(asset.age[-1] for asset in fleet.train + fleet.test)
+    longest = max(asset.age.max() for asset in fleet.train + fleet.test)
     window = max(WINDOW * plan.data.horizon, longest / MAX_WINDOWS)
     trends = [_trends(asset, statistics.export(), window) for asset in fleet.train]
     distances = dtw_ndim.distance_matrix(trends, compact=True, use_c=True, parallel=False)
@@ -43,6 +43,7 @@ def dtw_split(plan: Plan, fleet: Fleet, clients: int, random: np.random.Generato
 
 def _trends(asset: Asset, fitted: Tensors, window: float) -> NDArray[np.float64]:
     """Each window's slope of a cubic through the whole record. It may look ahead: no model sees it."""
+    asset = max(asset.lives, key=len)
     scores, age = z_scores(asset, fitted)[:, fitted["selected"]], asset.age / window
     span = max(age[-1], 1)
     cubic = np.linalg.lstsq(np.vander(age / span, 4), scores)[0]

@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 
 from securefed.rul.age_alone import AgeAlone
 from securefed.rul.fleet import Asset
-from securefed.rul.outcomes import Outcomes
+from securefed.rul.outcomes import Lives, Outcomes
 from securefed.rul.plan import Plan
 from securefed.rul.survival import crps_by_asset
 from securefed.rul.targets import Column
@@ -69,7 +69,7 @@ class LossRatio(NamedTuple):
 
 
 def count_failures(outcomes: Outcomes) -> int:
-    """How many of the assets in `outcomes` failed."""
+    """How many of the lives in `outcomes` failed."""
     return len(np.unique(outcomes.asset[outcomes.failed]))
 
 
@@ -92,10 +92,15 @@ def site_evidence(
     """
     losses, failures = dict[str, Column](), 0
     if shared is not None and len(outcomes := Outcomes.of(plan, shared)):
-        names = np.asarray(shared["asset"].unique())[outcomes.asset] if unseen else None
+        names = shared["asset"].groupby(Lives.of(shared).asset).first().to_numpy()[outcomes.asset]
         models = {"shared": outcomes} | ({} if alone is None else {"alone": Outcomes.of(plan, alone)})
-        losses = _losses(models, AgeAlone.fitted(train, outcomes.age, names))
-        failures = count_failures(outcomes)
+        losses = _losses(models, AgeAlone.fitted(train, outcomes.age, names if unseen else None))
+        # The lives of one machine are not independent, so the confidence rests on machines.
+        machine = pd.factorize(names[np.unique(outcomes.asset, return_index=True)[1]])[0]
+        losses = {
+            name: np.bincount(machine, own) * (machine.max() + 1) / len(own) for name, own in losses.items()
+        }
+        failures = len(set(names[outcomes.failed]))
     ratios = {
         name: LossRatio.of(losses["shared"], own, failures)
         for name, own in losses.items()

@@ -51,7 +51,7 @@ def enough_to_score(plan: Plan, assets: Sequence[Asset]) -> Mask:
     """The assets in the order of their lots, until they hold enough rows and enough failures."""
     order = lots_of(plan, assets).argsort()
     sites = len(plan.clients) if plan.training.strategy == "central" else 1
-    counts = np.array([(len(assets[index]), assets[index].failed) for index in order])
+    counts = np.array([(len(assets[index]), assets[index].failures) for index in order])
     before = counts.cumsum(axis=0) - counts
     return (before < sites * np.array([ENOUGH_ROWS, ENOUGH_FAILURES])).any(axis=1)[order.argsort()]
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.rul.fleet import Asset
+from securefed.rul.fleet import Asset, lives_of
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, label_cap
 
@@ -18,9 +18,10 @@ INSTANT = 1e-6  # in label caps
 
 @dataclass(frozen=True, eq=False)
 class Landmarks:
-    """Moments in time order, as arrays of [assets, `MOMENTS`]. Together they cover each asset's record.
+    """Moments in time order, as arrays of [lives, `MOMENTS`]. Together they cover each life's record.
 
     Args:
+        asset: for each life, the index of its asset.
         row: the asset's latest row at the moment.
         age: the asset's age at that row.
         duration: the time that the moment stands for, in label caps.
@@ -28,6 +29,7 @@ class Landmarks:
         failed: whether it failed after that time.
     """
 
+    asset: NDArray[np.intp]
     row: NDArray[np.intp]
     age: Column
     duration: Column
@@ -37,20 +39,23 @@ class Landmarks:
     @classmethod
     def of(cls, plan: Plan, assets: Sequence[Asset]) -> Self:
         """The landmarks of these `assets`. Each asset's depend on that asset alone."""
-        row = np.empty((len(assets), MOMENTS), np.intp)
+        owners = np.repeat(np.arange(len(assets)), [len(asset.earlier) + 1 for asset in assets])
+        firsts = [first for asset in assets for first, _ in ((0, False), *asset.earlier)]
+        row = np.empty((len(owners), MOMENTS), np.intp)
         age, duration, survived = np.empty((3, *row.shape))
         cap, failed = label_cap(plan), np.empty(row.shape, bool)
-        for index, asset in enumerate(assets):
-            rows, waited, duration[index] = spread_in_time(asset, cap, MOMENTS)
-            row[index], age[index], failed[index] = rows, asset.age[rows], asset.failed
+        for index, life in enumerate(lives_of(assets)):
+            rows, waited, duration[index] = spread_in_time(life, cap, MOMENTS)
+            row[index], age[index], failed[index] = firsts[index] + rows, life.age[rows], life.failed
             # No distribution fits lives of exactly zero, so the last row stands for up to half a step.
-            survived[index] = np.maximum(asset.rul[rows] - waited, asset.failed * _step(asset, cap) / 4)
-        return cls(row, age, duration, survived, failed)
+            survived[index] = np.maximum(life.rul[rows] - waited, life.failed * _step(life, cap) / 4)
+        return cls(owners, row, age, duration, survived, failed)
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """The landmarks of all the assets in `parts`."""
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+    def joined(cls, parts: Sequence[Self], assets: Sequence[int]) -> Self:
+        """The landmarks of all the lives in `parts`, of which each has one. `assets` gives their assets."""
+        _, *columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(np.array(assets, np.intp), *map(np.concatenate, columns))
 
 
 def spread_in_time(asset: Asset, cap: float, count: int) -> tuple[NDArray[np.intp], Column, Column]:

@@ -20,6 +20,8 @@ LOG_OF_ZERO = -1000.0  # finite, so that sums of logarithms can be subtracted
 class Lives:
     """The assets in a table of predictions, numbered in the order in which they first appear.
 
+    Each life of a repaired machine counts as an asset here.
+
     Args:
         asset: each row's asset.
         end: for each asset, the age at which it failed or was last seen running. NaN if no row is scored.
@@ -33,7 +35,11 @@ class Lives:
     @classmethod
     def of(cls, rows: pd.DataFrame) -> Self:
         """The assets of `rows`, a table as `Predictor.table` gives it."""
-        asset = rows.groupby(["client", "asset"], sort=False).ngroup().to_numpy()
+        asset = (
+            rows.groupby(["client", "asset", *rows.columns.intersection(["life"])], sort=False)
+            .ngroup()
+            .to_numpy()
+        )
         end = (rows["age"] + rows["survived"]).groupby(asset).last().to_numpy()
         return cls(asset, end, np.bincount(asset[rows["truth"].notna()], minlength=len(end)) > 0)
 

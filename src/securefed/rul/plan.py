@@ -1,5 +1,6 @@
 """The plan: the public description of a run, which all parties share."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,10 +12,14 @@ from securefed.errors import InputError
 from securefed.learning.configuration import Configuration
 from securefed.learning.settings import Table
 from securefed.protocol.manifest import MAX_CLIENTS, Manifest
+from securefed.rul.site_tables import SiteTables
 from securefed.rul.training import OWN, SETTINGS_OF_MODEL, Training, foreign_settings
 
 # A typical reading and its spread
 Reference = tuple[Annotated[float, Field(ge=-1e100, le=1e100)], Annotated[float, Field(gt=0, le=1e100)]]
+# The different values of a column that a model tells apart
+Labels = Annotated[tuple[str, ...], Field(max_length=100)]
+CONDITION = re.compile(r"\s*(<=|>=|!=|<|>|=)\s*(.*?)\s*")
 
 
 class Data(Table):
@@ -37,6 +42,52 @@ class Data(Table):
     simulated: bool = False
     credit: str | None = None
     reference: dict[str, Reference | tuple[Reference, ...]] | None = None  # by sensor, or by regime too
+    failed_when: str | None = None  # a condition on the column `failed`, such as "<= 0.9" or "= broken"
+    downtime: bool | None = None  # rows that are marked after a failure's own row are time out of service
+    component: str | None = Field(default=None, min_length=1)  # the one whose failures and repairs count
+    age: str | None = Field(default=None, min_length=1)
+    late_starts: bool | None = None  # lives may be first seen in mid-life; `age` implies it
+    stop: str | None = Field(default=None, min_length=1)  # a row holds from its time until this column's
+    changes_only: bool | None = None  # a row holds until the next one; `stop` implies it
+    count_rows: bool | None = None  # a row is one step of time, and a table needs no time column
+    optional: tuple[str, ...] | None = None  # the features that some sites lack
+    categories: dict[str, Labels] | None = Field(default=None, max_length=100)
+    events: dict[str, Labels] | None = Field(default=None, max_length=100)
+
+    @property
+    def starts_late(self) -> bool:
+        """Whether the model is trained for lives that are first seen in mid-life."""
+        return bool(self.age) if self.late_starts is None else self.late_starts
+
+    @property
+    def rows_hold(self) -> bool:
+        """Whether a reading stays true until a later row changes it."""
+        return bool(self.stop or self.changes_only)
+
+    @property
+    def condition(self) -> tuple[str, str] | None:
+        """The sign and the value in `failed_when`."""
+        match = CONDITION.fullmatch(self.failed_when or "")
+        return (match[1], match[2]) if match else None
+
+    @property
+    def fails_at_limit(self) -> bool:
+        """Whether `failed` is a sensor, whose last reading tells if an asset has failed."""
+        return self.condition is not None and self.condition[0][0] in "<>"
+
+    @field_validator("failed_when")
+    @classmethod
+    def _check_condition(cls, condition: str | None, info: ValidationInfo) -> Any:
+        if condition is None:
+            return None
+        if not info.data.get("failed"):
+            raise ValueError("it needs a column in data.failed")
+        match = CONDITION.fullmatch(condition)
+        if not match or (
+            match[1][0] in "<>" and not re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", match[2])
+        ):
+            raise ValueError('give "= value, ...", "!= value, ..." or a limit such as "<= 0.95"')
+        return condition
 
     @field_validator("bins")
     @classmethod
@@ -49,16 +100,14 @@ class Data(Table):
         return bins
 
 
-class Member(Table):
-    """One `[[clients]]` entry. Only a simulation reads the paths `train` and `test`."""
+class Member(SiteTables):
+    """One `[[clients]]` entry. Only a simulation reads its paths and its form."""
 
     always_signed = ("name", "group", "key")
 
     name: str = Field(min_length=1, max_length=60)
     group: str | None = None  # clients of one group are scored together
     key: str | None = None  # the public identity, in a deployment
-    train: str | None = None
-    test: str | None = None
 
 
 class Host(Table):
@@ -147,5 +196,6 @@ class Plan(Configuration):
         return tomli_w.dumps(tables | settings)
 
     def public_bytes(self) -> bytes:
-        """What the run id hashes: everything but the draft's mark and the paths, which serve simulation."""
-        return self.signed_json(exclude={"drafted": True, "clients": {"__all__": {"train", "test"}}})
+        """What the run id hashes: everything but the draft's mark and the clients' paths and forms."""
+        local = set(SiteTables.model_fields)
+        return self.signed_json(exclude={"drafted": True, "clients": {"__all__": local}})

@@ -43,10 +43,11 @@ def split_clients(federation: Federation, clients: int, split: str) -> Federatio
     random = np.random.default_rng(plan.training.seed)
     members, parts = [], {}
     for member, count in zip(plan.clients, counts, strict=True):
-        for number, part in enumerate(SPLITS[split](plan, fleets[member.name], count, random), 1):
+        whole = fleets[member.name]
+        for number, part in enumerate(SPLITS[split](plan, whole, count, random), 1):
             name = f"{member.name}-{number}"
             members.append({"name": name, "group": member.group or member.name})
-            parts[name] = replace(part, notes=fleets[member.name].notes if number == 1 else ())
+            parts[name] = replace(part, notes=whole.notes if number == 1 else (), tables=whole.tables)
     tables = plan.model_dump(exclude_unset=True) | {"clients": members, "split": split}
     return replace(federation, plan=Plan.parse(tables), fleets=parts)
 
@@ -56,11 +57,14 @@ def censor_at(federation: Federation, age: float) -> Federation:
     if not 0 < age < np.inf:
         raise InputError(f"censor must be an age above 0, not {age}")
 
-    def cut(asset: Asset) -> Asset:
-        if asset.age[-1] <= age:
-            return asset
-        seen = asset.until(int(asset.age.searchsorted(age, "right")))
+    def cut_life(life: Asset) -> Asset:
+        if life.life <= age:
+            return life
+        seen = life.until(max(1, int(life.age.searchsorted(age, "right"))))
         return replace(seen, rul=seen.age[-1] - seen.age, failed=False)
+
+    def cut(asset: Asset) -> Asset:
+        return Asset.of_lives(list(map(cut_life, asset.lives)))
 
     fleets = {name: replace(own, train=list(map(cut, own.train))) for name, own in federation.fleets.items()}
     plan = Plan.parse(federation.plan.model_dump(exclude_unset=True) | {"censor": age})
@@ -84,7 +88,10 @@ def hold_out(federation: Federation, share: float) -> tuple[Federation, dict[str
         if len(lots) and not (plan.privacy and plan.privacy.unit == "asset"):
             aside[lots.argmin()] = True
             aside[lots.argmax()] = False
-        held[client] = [_with_sampled_rows(plan, fleet.train[i], randoms[i]) for i in np.flatnonzero(aside)]
+        held[client] = [
+            Asset.of_lives([_with_sampled_rows(plan, life, randoms[i]) for life in fleet.train[i].lives])
+            for i in np.flatnonzero(aside)
+        ]
         kept, notes = list(compress(fleet.train, ~aside)), fleet.notes
         if not held[client]:
             notes += ("holdout set none of its assets aside, so the held-out scores leave it out",)

@@ -19,6 +19,7 @@ from securefed.rul.held_out import Mask, all_but, held_out
 from securefed.rul.models import Model
 from securefed.rul.plan import Plan
 from securefed.rul.predictor import Predictor
+from securefed.rul.site_tables import NO_TABLES, SiteTables
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +27,15 @@ class FleetTask(Task[Plan, Asset, Predictor]):
     """Trains `model`, from the weights in `start` if there are any, on the torch `device`.
 
     `has_tests` says that the site has test assets. Without any, a private run with intervals keeps some of
-    the training assets out of every sum, so that `unseen` has something to score.
+    the training assets out of every sum, so that `unseen` has something to score. `tables` are
+    those of the fleet, which its result remembers.
     """
 
     model: Model
     start: Tensors = field(default_factory=dict)
     device: str = "cpu"
     has_tests: bool = True
+    tables: SiteTables = NO_TABLES
 
     @property
     def stages(self) -> Calibrated:
@@ -83,9 +86,10 @@ class FleetTask(Task[Plan, Asset, Predictor]):
                 sensors = pd.DataFrame(sensors).mask(asset.gaps).ffill().to_numpy()
             for column in (asset.age, sensors, asset.regime, asset.rul):
                 state.update(column.tobytes())
+            state.update(asset.further_bytes())
         return state.digest()
 
     def result(self) -> Predictor:
         return Predictor.trained(
-            self.configuration, self.model, self.client, self.learner.export(), self.assets
+            self.configuration, self.model, self.client, self.learner.export(), self.assets, self.tables
         )

@@ -48,35 +48,81 @@ class Examiner:
 
     def examine(self, asset: Asset) -> Examined:
         """Find the rows of `asset` at which a prediction would be wrong, and the cause for each."""
+        lives = [self._examine(life, is_first=not number) for number, life in enumerate(asset.lives)]
+        if len(lives) == 1:
+            return lives[0]
+        faults = np.concatenate([life.faults for life in lives])
+        return Examined(Asset.of_lives([life.asset for life in lives]), faults, lives[-1].doubt)
+
+    def _examine(self, asset: Asset, *, is_first: bool) -> Examined:
         faults, doubts = np.full(len(asset), "", object), []
         if self.plan.training.model != "km":  # which goes by age alone
-            frozen = frozen_readings(asset, self.profile)
+            holds = self.plan.data.rows_hold  # A reading that stays the same is then no fault.
+            frozen = np.zeros(asset.sensors.shape, bool) if holds else frozen_readings(asset, self.profile)
             if frozen.any():
                 asset = fill_gaps(replace(asset, sensors=asset.sensors.copy()), frozen | ~asset.read)
-            doubts.append(self._mark_unknown_regimes(asset, faults))
-            self._mark_stale_sensors(asset, frozen, faults)
-            if not self.profile and len(asset) >= CERTAIN and (change_rates(asset) == 0).mean() >= 0.5:
+            doubts += [self._mark_unknown_regimes(asset, faults), self._unknown_inputs(asset)]
+            if not holds:
+                self._mark_stale_sensors(asset, frozen, faults)
+            elif np.isnan(asset.sensors[0]).all():
+                faults[np.isnan(asset.sensors).all(axis=1)] = "blank sensors: none has given a reading yet"
+            if (
+                not (self.profile or holds)
+                and len(asset) >= CERTAIN
+                and (change_rates(asset) == 0).mean() >= 0.5
+            ):
                 doubts.append(
                     "half of the sensors or more never change; the number is too high if they are frozen: "
                     "a model with its site's profile can tell"
                 )
-        if not self.whole_histories:
+        if self.plan.data.age or asset.age[0] or not is_first:
+            self._mark_known_late_start(asset, faults)
+        elif not self.whole_histories:
             doubts.append(self._mark_late_start(asset, faults))
+        if asset.ended_later:
+            doubts.append(
+                "it has failed or been repaired since its last reading, which the number does not know"
+            )
         return Examined(asset, faults, "; ".join(filter(None, doubts)))
+
+    def _unknown_inputs(self, asset: Asset) -> str:
+        """A doubt about the inputs that the asset's last row lacks, where the model goes by an average."""
+        data, profile, unknown, first = self.plan.data, self.profile, [], 0
+        for name, values in (data.categories or {}).items():
+            if asset.context is None or not asset.context[-1, first : first + len(values)].any():
+                unknown.append(name)
+            first += len(values)
+        if profile and profile.ranges and (lacking := np.isnan(asset.sensors[-1])).any():
+            matters = (profile.ranges.highest > profile.ranges.lowest).any(axis=0) & np.isfinite(
+                profile.longest_gap
+            )
+            is_unchecked = profile.constant | data.rows_hold  # by `_mark_stale_sensors`
+            unknown += [data.features[column] for column in np.flatnonzero(lacking & matters & is_unchecked)]
+        names = ", ".join(map(repr, unknown[:MOST_NAMED]))
+        return names and f"it has no value that the model knows in {names}, and counts as average there"
+
+    def _mark_known_late_start(self, asset: Asset, faults: NDArray[np.object_]) -> None:
+        is_understood = self.plan.data.starts_late and self.plan.training.model in ("lifetime", "km")
+        if not is_understood and asset.age[0] > MISSABLE * self.period:
+            faults[:] = (
+                f"late start: its record starts at the age {asset.age[0]:g}; give its earlier rows, "
+                "or train the model lifetime with data.late_starts = true"
+            )
 
     def _mark_late_start(self, asset: Asset, faults: NDArray[np.object_]) -> str:
         """Wear counts from a record's first row, so the last rows of a dying asset look like a new one."""
         profile, data = self.profile, self.plan.data
+        missable = MISSABLE * self.period / (profile.tables.time_scale if profile else 1)
         # The time column of a built-in data set is known to be an age.
         start = 0.0 if self.plan.name in BUILT_IN else np.nan
         if profile:
             start = profile.start
-        first = np.inf if data.time_unit else asset.stamps[0]
+        first = np.inf if data.time_unit or data.count_rows else asset.stamps[0]
         remedy = "give its earlier rows, or --whole-histories if there are none"
         if not np.isnan(start):
-            if first > start + MISSABLE * self.period:
+            if first > start + missable:
                 faults[:] = f"late start: its record starts at {data.time} {first}, in mid-life; {remedy}"
-        elif asset.age[-1] < self.period and abs(first) > MISSABLE * self.period:
+        elif asset.age[-1] < self.period and abs(first) > missable:
             if not (profile and profile.wear and profile.wear.starts_worn(asset)):
                 return (
                     f"a short record, whose column {data.time!r} cannot show that it is whole; "
@@ -114,6 +160,8 @@ class Examiner:
             return
         profile, features = self.profile, self.plan.data.features
         constant = profile.constant if profile else (change_rates(asset) == 0) & (read.sum(0) >= SHORTEST)
+        if not profile:
+            constant |= np.isin(features, self.plan.data.optional or ()) & ~read.any(axis=0)
         stale = np.zeros_like(read)
         for column in np.flatnonzero(~read.all(axis=0) & ~constant):
             tolerated = 2 * profile.longest_gap[column] if profile and not frozen[:, column].any() else 0
@@ -130,7 +178,7 @@ class Examiner:
                 when = f"by {self._time(asset, start)}"
                 faults[start:end] = f"{kind} sensors: {names} had given no new reading for too long {when}"
         # Features measure against early life, so an asset whose sensors missed it never recovers.
-        early = age.searchsorted(MISSABLE * self.period, "right")
+        early = age.searchsorted(age[0] + MISSABLE * self.period, "right")
         if early < len(asset):
             missed = stale[early] & ~read[1 : early + 1].any(axis=0)
             if 2 * missed.sum() > (~constant).sum():

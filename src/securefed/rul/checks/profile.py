@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.learning.trainer import Tensors
+from securefed.rul.checks.ranges import Ranges
 from securefed.rul.checks.wear import Wear
-from securefed.rul.fleet import Asset
+from securefed.rul.fleet import Asset, lives_of
 from securefed.rul.plan import Data
+from securefed.rul.site_tables import NO_TABLES, SiteTables
 
 MOST_ASSETS = 100  # that are looked at closely
 MISSABLE = 0.25  # of the period: this much of an asset's early life may be missing at little cost
 COMMON = 0.9  # a quantile over assets, so that a few faulty training records set no standard
+PARTS: dict[str, Any] = {"wear": Wear, "ranges": Ranges}  # whose arrays stand beside the others in a file
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +33,20 @@ class Profile:
     lively: NDArray[np.bool_]  # most readings differ from the one before in their regime
     constant: NDArray[np.bool_]  # no reading does
     wear: Wear | None
+    ranges: Ranges | None = None
+    tables: SiteTables = NO_TABLES
 
     @classmethod
-    def of(cls, assets: list[Asset], data: Data) -> Self:
-        """The profile of a site's training `assets`, under the plan's `data` table."""
-        lives = [asset.age[-1] for asset in assets if asset.failed and len(asset) > 1]
-        period = min(data.horizon, float(np.median(lives or data.horizon)))
+    def of(cls, assets: list[Asset], data: Data, tables: SiteTables | None = None) -> Self:
+        """The profile of a site's training `assets` from these `tables`, under the plan's `data` table."""
+        tables, lives = tables or SiteTables(), lives_of(assets)
+        lengths = [life.life for life in lives if life.failed and len(life) > 1]
+        period = min(data.horizon, float(np.median(lengths or data.horizon)))
         # Timestamps that agree only show that a test began on one day.
-        starts = [np.nan] if data.time_unit else [asset.stamps[0] for asset in assets]
-        start = float(max(starts)) if np.ptp(starts) <= MISSABLE * period else np.nan
-        sample = assets[:: -(-len(assets) // MOST_ASSETS)]
+        starts = [np.nan] if data.time_unit or data.count_rows else [asset.stamps[0] for asset in assets]
+        start = float(max(starts)) if np.ptp(starts) * tables.time_scale <= MISSABLE * period else np.nan
+        sample = lives[:: -(-len(lives) // MOST_ASSETS)]
+        whole = [life for life in sample if life.age[0] <= MISSABLE * period]
         gaps, holds, changes = np.array([_habits(asset) for asset in sample]).swapaxes(0, 1)
         return cls(
             period,
@@ -48,13 +55,19 @@ class Profile:
             longest_hold=np.quantile(holds, COMMON, axis=0, method="higher"),
             lively=np.quantile(changes, 1 - COMMON, axis=0, method="lower") > 0.5,
             constant=~changes.any(axis=0),
-            wear=Wear.of(sample, MISSABLE * period) if np.isnan(start) else None,
+            wear=Wear.of(whole, MISSABLE * period) if np.isnan(start) and not data.age else None,
+            ranges=Ranges.of(assets),
+            tables=tables,
         )
 
     def tensors(self) -> Tensors:
         """The profile as named arrays, for its file."""
-        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "wear"}
-        return {name: np.asarray(own) for name, own in (own | (vars(self.wear) if self.wear else {})).items()}
+        own = vars(self) | {
+            "tables": np.frombuffer(self.tables.model_dump_json(exclude_none=True).encode(), np.uint8)
+        }
+        for name in PARTS:
+            own |= vars(part) if (part := own.pop(name)) else {}
+        return {name: np.asarray(value) for name, value in own.items()}
 
     @classmethod
     def from_tensors(cls, tensors: Tensors) -> Self:
@@ -62,8 +75,12 @@ class Profile:
         values: dict[str, Any] = {
             name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()
         }
-        wear = {field.name: values.pop(field.name) for field in fields(Wear) if field.name in values}
-        return cls(**values, wear=Wear(**wear) if wear else None)
+        for name, kind in PARTS.items():
+            part = {field.name: values.pop(field.name) for field in fields(kind) if field.name in values}
+            values[name] = kind(**part) if part else None
+        if "tables" in values:
+            values["tables"] = SiteTables.model_validate_json(values["tables"].tobytes())
+        return cls(**values)
 
 
 def change_rates(asset: Asset) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """Columns as numbers, labels and yes-or-no values. What could be read in two ways is refused."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data.names import label_key
+from securefed.rul.data.spelling import Undecided
 from securefed.rul.data.table import Sheet, is_text
 
 GAPS = (
@@ -44,8 +45,14 @@ def _number_pattern(decimal: str) -> str:
     return rf"^[-+\x{{2212}}]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$"
 
 
-def numbers(table: Sheet, names: Sequence[str]) -> Iterator[NDArray[np.float64]]:
-    """Each of these columns in turn, with NaN for a gap. They share one decimal mark."""
+def numbers(
+    table: Sheet, names: Sequence[str], sensors: Collection[str] = ()
+) -> Iterator[NDArray[np.float64]]:
+    """Each of these columns in turn, with NaN for a gap. They share one decimal mark.
+
+    In those that are `sensors`, the site's codes for a missing value are gaps too.
+    """
+    codes = _missing_codes(table, sensors)
     plain = {name: _plain(table, name) for name in names}
     unsure = [name for name in names if is_text(table[name]) and (plain[name] is None or table.semicolons)]
     if unsure and _decimal_mark(table, unsure, [name for name in names if is_text(table[name])]) == ",":
@@ -54,8 +61,24 @@ def numbers(table: Sheet, names: Sequence[str]) -> Iterator[NDArray[np.float64]]
         values = plain.pop(name)
         if values is None:
             values = _spelled(table, name, ".")
+        if codes and name in sensors:
+            values = np.where(np.isin(values, codes) | np.isin(values, np.float32(codes)), np.nan, values)
         table.refuse(np.abs(values) > MAX_MAGNITUDE, name, "is too large for a reading: leave the cell empty")
         yield values
+
+
+def _missing_codes(table: Sheet, sensors: Collection[str]) -> list[float]:
+    """Empty the cells of the `sensors` that spell a code for a missing value.
+
+    Gives the codes that are numbers.
+    """
+    codes = table.spelling.form.missing or ()
+    if words := [code.lower() for code in codes if isinstance(code, str)]:
+        for name in sensors:
+            if is_text(column := table[name]):
+                is_missing = pc.is_in(pc.utf8_lower(column), pa.array(words))
+                table.columns[table.place(name)] = pc.if_else(is_missing, "", column)
+    return [code for code in codes if not isinstance(code, str)]
 
 
 def share_of_numbers(table: Sheet, name: str) -> float:
@@ -98,8 +121,13 @@ def _gap_spellings() -> Any:
     return pa.array({spelling for gap in GAPS for spelling in (gap, gap.upper(), gap.title())} | {"NaN"})
 
 
+def is_gap(column: Any) -> Any:
+    """Which cells of an Arrow `column` are empty, or spell a gap."""
+    return pc.is_in(column, _gap_spellings()) if is_text(column) else pc.is_null(column, nan_is_null=True)
+
+
 def _without_gaps(column: Any) -> Any:
-    return pc.if_else(pc.is_in(column, _gap_spellings()), None, column)
+    return pc.if_else(is_gap(column), None, column)
 
 
 def _plain(table: Sheet, name: str) -> NDArray[np.float64] | None:
@@ -131,13 +159,16 @@ def _decimal_mark(table: Sheet, unsure: Sequence[str], names: Sequence[str]) -> 
             point += int((with_point > with_comma).sum())
             comma += int((with_comma > with_point).sum())
         if point or comma:
-            return "," if comma > point else "."
+            table.spelling.shown["decimal"].add(mark := "," if comma > point else ".")
+            return mark
+    if settled := table.spelling.settled("decimal"):
+        return settled
     for name in unsure:
         marked = np.asarray(pc.match_substring_regex(table[name], "[,.]" if table.semicolons else ","))
         cause = (
-            "may hold decimals or thousands: save it with no mark between thousands, or with four decimals"
+            "may hold decimals or thousands: give the decimal mark with --decimal, or as decimal in the form"
         )
-        table.refuse(marked & _fits(table, name, "."), name, cause)
+        table.refuse(marked & _fits(table, name, "."), name, cause, Undecided)
     return "."
 
 
@@ -175,9 +206,23 @@ def labels(table: Sheet, name: str) -> tuple[NDArray[np.int64], list[str]]:
     return codes, [" ".join(text.split()) for text in texts]
 
 
+def few_labels(table: Sheet, name: str, most: int) -> tuple[NDArray[np.int64], list[str]] | None:
+    """The column's `labels`, or None if it has over `most` values, or holds no labels."""
+    try:
+        if any(len(pc.unique(own)) > most for own in (table[name][: 20 * most], table[name])):
+            return None
+        return labels(table, name)
+    except InputError, pa.ArrowException:
+        return None
+
+
 def flags(table: Sheet, name: str) -> NDArray[np.bool_]:
     """Where the column says yes. An empty cell says no."""
     codes, texts = labels(table, name)
     words = np.array([label_key(text) for text in texts])
-    table.refuse(~np.isin(words, YES + NO + GAPS)[codes], name, "should be 1 or 0, true or false, yes or no")
+    cause = (
+        "should be 1 or 0, true or false, yes or no; "
+        "or give the values that mean a failure in data.failed_when"
+    )
+    table.refuse(~np.isin(words, YES + NO + GAPS)[codes], name, cause)
     return np.isin(words, YES)[codes]

@@ -26,7 +26,7 @@ def load_federation(
 ) -> Federation:
     """A built-in federation by its name, or the one that a plan describes.
 
-    `frames` gives clients of a plan a DataFrame, or a pair (train, test), in place of their files.
+    `frames` gives clients of a plan a DataFrame, a pair (train, test) or a dict of tables, for their files.
     """
     options = {"data": data and Path(data), "subset": subset, "devices": devices, "frames": frames}
     given = {option: value for option, value in options.items() if value is not None}

@@ -13,7 +13,7 @@ CERTAIN = 0.99999  # a correlation that no sensor reaches
 
 def leaking_features(assets: Sequence[Asset]) -> dict[int, str]:
     """The index of each feature that is a label in other units, and what label it is."""
-    by_life = {asset.age[-1]: asset for asset in assets if asset.failed and len(asset) > 4}
+    by_life = {asset.life: asset for asset in assets if asset.failed and len(asset) > 4}
     failed = list(by_life.values())[:ASSETS]
     if len(failed) < 3:
         return {}
@@ -23,7 +23,7 @@ def leaking_features(assets: Sequence[Asset]) -> dict[int, str]:
     for picks in (whole, last):
         sensors = np.concatenate([asset.sensors[rows] for asset, rows in zip(failed, picks, strict=True)])
         age = np.concatenate([asset.age[rows] for asset, rows in zip(failed, picks, strict=True)])
-        life = np.repeat([asset.age[-1] for asset in failed], len(picks[0]))
+        life = np.repeat([asset.life for asset in failed], len(picks[0]))
         labels = {"the remaining life": life - age, "the share of life that is used": age / life}
         if len(failed) >= 8:
             labels["the length of life"] = life

@@ -5,15 +5,39 @@ from pathlib import Path
 from typing import Any
 
 from securefed.errors import InputError
-from securefed.rul.data.assets import Source, read_records, to_assets
+from securefed.rul.data.assets import read_records, to_assets
+from securefed.rul.data.sources import Source
+from securefed.rul.data.spelling import Spelling
 from securefed.rul.fleet import Asset, Federation, Fleet
-from securefed.rul.plan import Member, Plan
+from securefed.rul.plan import Data, Member, Plan
+from securefed.rul.site_tables import SIDE_TABLES, Form, SiteTables
+
+FRAMES = "frames should map each client's name to a DataFrame, a pair (train, test) or a dict of tables"
+
+
+def read_site(
+    sources: Mapping[str, Source], data: Data, form: Form | None, name: str, *, listed: bool = True
+) -> tuple[Fleet, Data]:
+    """The fleet in the `sources` of the site `name`, by their key, and the `data` table with its features.
+
+    `listed` is false where the plan left the features to the files.
+    """
+    spelling, beside = Spelling(form), {side: sources[side] for side in SIDE_TABLES if side in sources}
+    common: dict[str, Any] = {"beside": beside, "spelling": spelling, "owner": f"{name}'s"}
+    records = read_records(sources["train"], data, "train", listed=listed, **common)
+    data, (train, notes), settled = records.data, to_assets(records), spelling.settled_form()
+    test: list[Asset] = []
+    if "test" in sources:
+        test, test_notes = to_assets(read_records(sources["test"], data, "test", **common))
+        notes += tuple(f"test data: {note}" for note in test_notes)
+    names = {part: Path(own).name if isinstance(own, str | Path) else "" for part, own in sources.items()}
+    return Fleet(train, test, notes, SiteTables.parse(names | {"form": settled})), data
 
 
 def load_plan(plan: Plan, folder: Path, frames: Mapping[str, Any]) -> Federation:
     """The plan's paths start from `folder`, and `frames` takes their place for the clients that it names."""
     if not isinstance(frames, Mapping):
-        raise InputError("frames should map each client's name to a DataFrame, or to a pair (train, test)")
+        raise InputError(FRAMES)
     names = [member.name for member in plan.clients]
     for name in frames:
         if name not in names:
@@ -22,37 +46,37 @@ def load_plan(plan: Plan, folder: Path, frames: Mapping[str, Any]) -> Federation
     _refuse_reuse(sources)
 
     data, fleets = plan.data, {}
-    for name, (train_source, test_source) in sources.items():
-        listed = bool(plan.data.features)
-        records = read_records(
-            train_source, data, "train", listed=listed, title=f"{name}'s training DataFrame"
+    for member in plan.clients:
+        own = sources[member.name]
+        fleets[member.name], data = read_site(
+            own, data, member.form, member.name, listed=bool(plan.data.features)
         )
-        data, (train, notes) = records.data, to_assets(records)
-        test: list[Asset] = []
-        if test_source is not None:
-            test, test_notes = to_assets(
-                read_records(test_source, data, "test", title=f"{name}'s test DataFrame")
-            )
-            notes += tuple(f"test data: {note}" for note in test_notes)
-        fleets[name] = Fleet(train, test, notes)
     tables = plan.model_dump(exclude_unset=True)
     tables["data"]["features"] = data.features
     return Federation(Plan.parse(tables), fleets)
 
 
-def _sources(member: Member, folder: Path, frames: Mapping[str, Any]) -> tuple[Source, Source | None]:
-    if member.name in frames:
-        given = frames[member.name]
-        return (given[0], given[1]) if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
-    if not member.train:
+def _sources(member: Member, folder: Path, frames: Mapping[str, Any]) -> dict[str, Source]:
+    sources: dict[str, Any] = {part: folder / path for part, path in member.paths.items()}
+    if isinstance(given := frames.get(member.name), Mapping):
+        if strays := set(given) - {"train", "test", *SIDE_TABLES}:
+            raise InputError(
+                f"frames: {min(map(repr, strays))} is none of train, test, {', '.join(SIDE_TABLES)}"
+            )
+        sources |= given
+    elif member.name in frames:
+        train, test = given if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
+        sources |= {"train": train, "test": test}
+    if sources.get("train") is None:
         raise InputError(f'clients: {member.name!r} has no training data; give it train = "<path>"')
-    return folder / member.train, folder / member.test if member.test else None
+    return {part: source for part, source in sources.items() if source is not None}
 
 
-def _refuse_reuse(sources: Mapping[str, tuple[Source, Source | None]]) -> None:
+def _refuse_reuse(sources: Mapping[str, Mapping[str, Source]]) -> None:
     """An asset at two clients would have twice the influence that epsilon allows it."""
     owners: dict[Path | int, str] = {}
-    for name, (train, _) in sources.items():
+    for name, own in sources.items():
+        train = own["train"]
         identity = Path(train).resolve() if isinstance(train, str | Path) else id(train)
         if owners.setdefault(identity, name) != name:
             raise InputError(f"clients: {owners[identity]!r} and {name!r} train on the same data")

@@ -1,95 +1,93 @@
 """Files, folders and DataFrames as tables."""
 
 import re
-import zipfile
 from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from securefed.errors import InputError
-from securefed.quiet import ignoring_warnings
-from securefed.rul.data.names import natural
-from securefed.rul.data.table import MAX_COLUMNS, MAX_FILES, Sheet, check_size
-from securefed.rul.data.text import HEAD_ROWS, header_score, read_text
+from securefed.rul.data.files import EXCEL, PARQUET, File, files
+from securefed.rul.data.layout import without_summary, without_units
+from securefed.rul.data.names import key
+from securefed.rul.data.spelling import Spelling
+from securefed.rul.data.table import Sheet, check_size
+from securefed.rul.data.text import read_text
+from securefed.rul.data.workbooks import read_workbook
+from securefed.rul.site_tables import SideTable
 
-PARQUET = (".parquet", ".pq")
-EXCEL = (".xlsx", ".xlsm")
-TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat")
-MAX_EXCEL_BYTES = 2**30  # unpacked
-MAX_EXCEL_ROWS = 2**20
+type Source = str | Path | pd.DataFrame
+
 # What pandas calls a column that had no name, which is mostly its own index.
 _NO_NAME = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 
 
 def tables(
-    source: Path | pd.DataFrame,
+    source: Source,
     wanted: Collection[str],
-    headerless: Sequence[str] = (),
+    spelling: Spelling,
+    *,
+    side: SideTable | None = None,
     title: str = "the DataFrame",
 ) -> Iterator[Sheet]:
-    """One table for each file. The keys in `wanted` tell a header from the rows above it."""
+    """One table for each file or sheet, with its columns under the plan's names.
+
+    Args:
+        wanted: keys of columns, which tell a header from the rows above it.
+        spelling: that of the site.
+        side: which side table this is, if it does not hold readings.
+        title: names a DataFrame in errors.
+    """
+    form = spelling.form
+    renamed = (form.rename or {}).get(side or "train", {})
+    wanted = {*wanted, *map(key, (*renamed, *(form.long or ())))}
     if isinstance(source, pd.DataFrame):
-        yield _from_frame(source, title)
-        return
+        found = iter([_from_frame(source, title, form.header or ())])
+    elif isinstance(source, str | Path):
+        found = _from_files(Path(source), wanted, form.header or ())
+    else:
+        raise InputError(f"{title} should be a path or a DataFrame, not {type(source).__name__}")
+    for table in found:
+        table.names = ["" if _NO_NAME.fullmatch(name) else name for name in table.names]
+        table.spelling = spelling
+        yield without_summary(table if side else without_units(table)).renamed(renamed)
+
+
+def _from_files(source: Path, wanted: Collection[str], header: Sequence[str]) -> Iterator[Sheet]:
     try:
-        paths = files(source)
-        check_size(str(source), size=sum(path.stat().st_size for path in paths))
-        rows = 0
-        for path in paths:
-            table = _from_file(path, wanted, headerless)
-            rows += len(table.rows)
-            check_size(str(source), rows=rows, columns=len(table.names))
-            table.names = ["" if _NO_NAME.fullmatch(name) else name for name in table.names]
-            yield table
+        found, rows = files(source), 0
+        for file in found:
+            for table in _from_file(file, wanted, header):
+                rows += len(table.rows)
+                check_size(str(source), rows=rows, columns=len(table.names))
+                table.stem = file.unpacked.stem
+                if source.is_dir() or len(found) > 1:
+                    table.part = table.stem
+                yield table
     except OSError as error:
         raise InputError(f"{error.filename or source}: {error.strerror or error}") from None
 
 
-def files(source: Path) -> list[Path]:
-    """The file itself, or a folder's files. Nothing that may hold an asset is passed over."""
-    if not source.is_dir():
-        if not source.is_file():
-            raise InputError(f"{source}: no such file or folder")
-        return [source]
-    entries = list(islice(source.iterdir(), MAX_FILES + 1))
-    check_size(str(source), files=len(entries))
-    clutter = re.compile(
-        r"[._].*|~\$.*|thumbs\.db|desktop\.ini|readme.*|licen[cs]e.*|.*\.(md|toml|pdf|png|jpg)", re.I
-    )
-    paths = []
-    for path in sorted(entries, key=lambda path: natural(path.name)):
-        is_table = path.suffix.lower() in TEXT + PARQUET + EXCEL and path.is_file()
-        if clutter.fullmatch(path.name) and not (is_table and path.name[0] == "_"):
-            continue
-        if not is_table:
-            raise InputError(
-                f"{path} is not a table ({', '.join(TEXT + PARQUET + EXCEL)}): move it out of the folder"
-            )
-        paths.append(path)
-    if not paths:
-        raise InputError(f"{source} holds no tables")
-    return paths
-
-
-def _from_file(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Sheet:
-    suffix = path.suffix.lower()
+def _from_file(file: File, wanted: Collection[str], header: Sequence[str]) -> list[Sheet]:
+    source, suffix = str(file.path), file.unpacked.suffix.lower()
     if suffix not in PARQUET + EXCEL:
-        return read_text(path, wanted, headerless)
+        return [read_text(file, wanted, header)]
     try:
-        return _from_parquet(path) if suffix in PARQUET else _from_excel(path, wanted)
+        if suffix in EXCEL:
+            return read_workbook(source, file.content(), wanted, header)
+        return [_from_parquet(source, file.content())]
     except InputError, PermissionError, MemoryError:
         raise
     except Exception as error:  # a damaged file fails in these libraries in a dozen ways
-        raise InputError(f"{path} cannot be read as {suffix}: {error!r:.120}") from None
+        raise InputError(f"{source} cannot be read as {suffix}: {error!r:.120}") from None
 
 
-def _from_frame(frame: pd.DataFrame, title: str) -> Sheet:
+def _from_frame(frame: pd.DataFrame, title: str, header: Sequence[str]) -> Sheet:
     check_size(title, rows=len(frame), columns=frame.shape[1])
+    if header and list(frame.columns) == list(range(len(header))):
+        frame = frame.set_axis(header, axis=1)
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     series = [*((name, frame.index.get_level_values(name)) for name in levels), *frame.items()]
     columns = []
@@ -98,56 +96,17 @@ def _from_frame(frame: pd.DataFrame, title: str) -> Sheet:
             columns.append(pa.array(values, from_pandas=True))
         except pa.ArrowException, OverflowError:  # numbers and text in one column
             columns.append(pa.array(values.astype("string")))
-    names = ["" if _NO_NAME.fullmatch(str(name)) else str(name) for name, _ in series]
-    return Sheet.tidy(title, names, columns, np.arange(1, len(frame) + 1))
+    table = Sheet.tidy(title, [str(name) for name, _ in series], columns, np.arange(1, len(frame) + 1))
+    table.stem = title
+    return table
 
 
-def _from_parquet(path: Path) -> Sheet:
+def _from_parquet(source: str, content: bytes) -> Sheet:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path) as file:
+    with pyarrow.parquet.ParquetFile(pa.BufferReader(content)) as file:
         about = file.metadata
         unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-        check_size(str(path), size=unpacked, rows=about.num_rows, columns=about.num_columns)
+        check_size(source, size=unpacked, rows=about.num_rows, columns=about.num_columns)
         table = file.read(use_threads=False)
-    return Sheet.tidy(str(path), table.column_names, table.columns, np.arange(1, len(table) + 1))
-
-
-def _from_excel(path: Path, wanted: Collection[str]) -> Sheet:
-    import openpyxl
-
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_EXCEL_BYTES:
-            raise InputError(f"{path} unpacks to over {MAX_EXCEL_BYTES:,} bytes: save it as CSV or Parquet")
-    # openpyxl warns of styles and extensions that have no bearing on the cells.
-    with path.open("rb") as file, ignoring_warnings("openpyxl"):
-        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        scores = [header_score(list(islice(_sheet_rows(sheet), HEAD_ROWS)), wanted) for sheet in sheets]
-        best, header = max(scores, key=lambda score: score[0])
-        if not best[2]:
-            raise InputError(f"{path} has no header row that names its columns")
-        # Sheets that hold the same columns would each be a fair choice.
-        rivals = [
-            sheet
-            for sheet, (score, _) in zip(sheets, scores, strict=True)
-            if score == best or score[0] == best[0] > 1
-        ]
-        if len(rivals) > 1:
-            raise InputError(
-                f"{path}: sheets {rivals[0].title!r} and {rivals[1].title!r} both hold data; keep one"
-            )
-        names, *rows = islice(_sheet_rows(rivals[0]), header, MAX_EXCEL_ROWS)
-    check_size(str(path), rows=len(rows), columns=len(names))
-    columns = [
-        pa.array([row[i] if i < len(row) else "" for row in rows], pa.string()) for i in range(len(names))
-    ]
-    return Sheet.tidy(str(path), names, columns, header + 2 + np.arange(len(rows)), header_row=header + 1)
-
-
-def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # some programs store a wrong size, which would cut rows off
-    for row in sheet.iter_rows(values_only=True):
-        cells = ["" if cell is None else str(cell) for cell in row[: MAX_COLUMNS + 1]]
-        while cells and not cells[-1]:
-            cells.pop()
-        yield cells
+    return Sheet.tidy(source, table.column_names, table.columns, np.arange(1, len(table) + 1))

@@ -1,6 +1,7 @@
 """A table's cells, with what it takes to say where a bad one lies."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data.names import key
+from securefed.rul.data.spelling import Spelling
 
 # Each limit holds for one source: a file, a folder's files together, or a DataFrame.
 MAX_BYTES = 2**32
@@ -33,6 +35,10 @@ def check_size(source: str, *, size: int = 0, rows: int = 0, columns: int = 0, f
             raise InputError(f"{source} has {count:,} {what}, and the limit is {limit:,}")
 
 
+class NoRows(InputError):
+    """A table has a header and nothing else."""
+
+
 @dataclass
 class Sheet:
     """The cells of one file or DataFrame, which errors call `source`. `sheet[name]` is a column."""
@@ -43,6 +49,14 @@ class Sheet:
     rows: NDArray[np.int64]  # each row's number, as a spreadsheet would show it
     header_row: int | None = None
     semicolons: bool = False  # as written where the decimal mark is a comma
+    spelling: Spelling = field(default_factory=Spelling)  # of its site
+    stem: str = ""  # its file's name without the suffix
+    part: str = ""  # its name, if it is one of a source's files or sheets
+    units: dict[str, str] = field(default_factory=dict)  # by key, from a row under the header
+    cell_rows: dict[str, NDArray[np.int32]] = field(
+        default_factory=dict
+    )  # by key, where a column has other rows
+    notes: list[str] = field(default_factory=list)  # for its owner
 
     @classmethod
     def tidy(
@@ -69,8 +83,21 @@ class Sheet:
             for index in range(len(names)):
                 columns[index] = columns[index].filter(keep)
         if not keep.any():
-            raise InputError(f"{source} has no rows of data")
+            raise NoRows(f"{source} has no rows of data")
         return cls(source, names, columns, rows[keep], **layout)
+
+    def only(self, keep: NDArray[np.bool_]) -> Sheet:
+        """The table with the rows where `keep` is true."""
+        return replace(self, columns=[column.filter(keep) for column in self.columns], rows=self.rows[keep])
+
+    def renamed(self, names: Mapping[str, str]) -> Sheet:
+        """The table with each column among the keys of `names` under its new name, unless that is taken."""
+        new = {key(own): name for own, name in names.items() if name not in self}
+        return replace(self, names=[new.get(key(name), name) for name in self.names])
+
+    def head(self, rows: int) -> Sheet:
+        """The table's first `rows` rows."""
+        return replace(self, columns=[column[:rows] for column in self.columns], rows=self.rows[:rows])
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -101,15 +128,18 @@ class Sheet:
 
     def where(self, index: int, name: str) -> str:
         """The source, row and column of the cell at `index` in column `name`, for an error."""
-        return f"{self.source}, row {self.rows[index]}, column {self.names[self.place(name)]!r}"
+        return (
+            f"{self.source}, row {self.cell_rows.get(key(name), self.rows)[index]}, "
+            f"column {self.names[self.place(name)]!r}"
+        )
 
-    def refuse(self, bad: Any, name: str, cause: str) -> None:
-        """Raise an error that quotes the first cell of column `name` at which `bad` is true, if any."""
+    def refuse(self, bad: Any, name: str, cause: str, error: type[InputError] = InputError) -> None:
+        """Raise an `error` that quotes the first cell of column `name` at which `bad` is true, if any."""
         if (bad := np.asarray(bad)).any():
             index = int(bad.argmax())
             cell = self[name][index].as_py()
             shown = "an empty cell" if cell in (None, "") else repr(str(cell)[:60])
-            raise InputError(f"{self.where(index, name)}: {shown} {cause}")
+            raise error(f"{self.where(index, name)}: {shown} {cause}")
 
 
 def is_text(column: Any) -> bool:

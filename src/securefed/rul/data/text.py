@@ -1,11 +1,9 @@
-"""Delimited text: which mark parts the cells, and which row is the header."""
+"""Delimited text: which mark parts the cells, and the cells."""
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,38 +12,20 @@ import pyarrow.csv
 from charset_normalizer import from_bytes
 
 from securefed.errors import InputError
-from securefed.rul.data.names import key
+from securefed.rul.data.files import File
+from securefed.rul.data.headers import HEAD_ROWS, NoHeader, header_score, width_without_header
 from securefed.rul.data.table import Sheet, check_size
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
-HEAD_ROWS = 200  # the header lies among them
 HEAD_CHARACTERS = 2**17
-_VALUE = re.compile(r"[-+.,]*\d[\d\s.,:/+-]*([eET][\d:.+Z-]+)?")
 
 
-def header_score(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple[tuple[int, bool, int], int]:
-    """How well the best of `rows` would serve as the header, and its index.
+def read_text(file: File, wanted: Collection[str], header: Sequence[str]) -> Sheet:
+    """The `wanted` keys tell the header.
 
-    A header holds the most of the `wanted` keys, is as wide as the rows below it, and has the most words.
+    `header` names the columns of a file that has that many and no header.
     """
-    widths = [len(row) for row in rows if any(row)]
-    width = Counter(widths[len(widths) // 2 :]).most_common(1)[0][0] if widths else 0
-    best, place = (0, False, 0), 0
-    for index, row in enumerate(rows):
-        cells = [cell for cell in map(str.strip, row) if cell]
-        words = sum(not _VALUE.fullmatch(cell) for cell in cells)
-        if best[0] > 0 and 2 * words < len(cells) and index > place + 3:
-            break  # well into the data
-        if words:
-            found = len({key(cell) for cell in cells}.intersection(wanted))
-            if (score := (found, len(cells) > 1 and len(cells) <= width <= len(row) + 1, words)) > best:
-                best, place = score, index
-    return best, place
-
-
-def read_text(path: Path, wanted: Collection[str], headerless: Sequence[str]) -> Sheet:
-    """`headerless` names the columns of a file that has that many and no header."""
-    text = _decode(path)
+    path, text = file.path, _decode(file)
     heads = {mark: _head(text, mark) for mark in DELIMITERS if mark == " " or mark in text[:HEAD_CHARACTERS]}
     scores = {mark: header_score(rows, wanted) for mark, rows in heads.items()}
     spaces, row = scores[" "]
@@ -56,15 +36,21 @@ def read_text(path: Path, wanted: Collection[str], headerless: Sequence[str]) ->
     delimiter = max(scores, key=lambda mark: scores[mark][0])
     score, index = scores[delimiter]
     header_row: int | None = index + 1
-    if not score[0] and headerless and len(next(filter(any, heads[" "]), [])) == len(headerless):
-        delimiter, names, skip, header_row = " ", list(headerless), 0, None
-    elif score[2]:
+    bare = (
+        {}
+        if score[0]
+        else {mark: width for mark, rows in heads.items() if (width := width_without_header(rows))}
+    )
+    if header and len(header) in bare.values():
+        delimiter = next(mark for mark, width in bare.items() if width == len(header))
+        names, skip, header_row = list(header), 0, None
+    elif bare or not score[2]:
+        raise NoHeader(str(path), next(iter(bare.values()), 0))
+    else:
         names, skip = heads[delimiter][index], index + 1
         below = next(filter(any, heads[delimiter][skip:]), names)
         if not any(cell.strip() for cell in names[len(below) :] + below[len(names) :]):
             names = (names + [""] * len(below))[: len(below)]  # delimiters trail one row and not the other
-    else:
-        raise InputError(f"{path} has no header row that names its columns")
     check_size(str(path), rows=text.count("\n"), columns=len(names))
     content = "".join(_lines(text, delimiter) if delimiter == " " else [text]).encode()
     del text
@@ -73,11 +59,11 @@ def read_text(path: Path, wanted: Collection[str], headerless: Sequence[str]) ->
     return Sheet.tidy(str(path), names, columns, rows, header_row=header_row, semicolons=delimiter == ";")
 
 
-def _decode(path: Path) -> str:
+def _decode(file: File) -> str:
     """The file's text, with a line feed at the end of every line."""
-    decoded = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
+    decoded = from_bytes(file.content(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=10).best()
     if decoded is None or "\0" in (text := str(decoded)):
-        raise InputError(f"{path} is not text: save it as CSV in UTF-8, as .xlsx or as .parquet")
+        raise InputError(f"{file.path} is not text: save it as CSV in UTF-8, as .xlsx or as .parquet")
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return text if text.endswith("\n") else text + "\n"

@@ -61,7 +61,7 @@ def rows_of_regimes(
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Each regime's row in statistics of `count` rows, and whether it has one."""
     if REGIMES not in fitted:  # the plan numbers the regimes, or format 1 folded their codes into its rows
-        return codes % count, np.ones(len(codes), bool)
+        return codes % count, np.ones(codes.shape, bool)
     rows = np.minimum(fitted[REGIMES].searchsorted(codes), count - 1)
     return rows, fitted[REGIMES][rows] == codes
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.learning.trainer import Tensors
-from securefed.rul.features.own_past import LARGEST, Floats
+from securefed.rul.features.own_past import LARGEST, Floats, joined_columns
 from securefed.rul.features.readings import steadied
 from securefed.rul.features.references import references_at
 from securefed.rul.features.trend import GAINS, moving_average, trend, trend_names
@@ -39,15 +39,15 @@ def levels(plan: Plan, fitted: Tensors, asset: Asset, *, rises: bool = False) ->
     away = (steady.sensors.clip(-LARGEST, LARGEST) - typical).clip(-FARTHEST * spread, FARTHEST * spread)
     scores = np.divide(away, spread, out=np.zeros_like(away), where=(spread > 0) & ~np.isnan(away))
     squashed = np.arcsinh(scores, dtype=np.float32).astype(np.float64)
-    gaps, root = np.diff(_age(plan, steady), prepend=0), max(scores.shape[1], 1) ** 0.5
+    gaps, root = np.diff(_age(plan, steady), axis=0, prepend=0), max(scores.shape[-1], 1) ** 0.5
     recent, middle = (moving_average(squashed, gaps / memory) / root for memory in (RECENT, MIDDLE))
-    along = np.einsum("ij,ij->i", recent, own[:, SHARES])
-    size = np.sqrt(np.einsum("ij,ij->i", recent, recent)) - USUAL_SIZE
+    along = np.einsum("...j,...j->...", recent, own[..., SHARES])
+    size = np.sqrt(np.einsum("...j,...j->...", recent, recent)) - USUAL_SIZE
     columns = [own, along, size, LEVEL_GAINS[bool(plan.privacy)] / 2 * (recent + middle)]
     if rises:
         long = moving_average(squashed, gaps / LONG) / root
         columns += [RISE_GAIN * (recent - long), RECENT_RISE_GAIN * (recent - middle)]
-    return np.column_stack([column.astype(np.float32, copy=False) for column in columns])[rows]
+    return joined_columns(columns, steady.age)[rows]
 
 
 def _age(plan: Plan, asset: Asset) -> Floats:
@@ -56,12 +56,12 @@ def _age(plan: Plan, asset: Asset) -> Floats:
 
 def _wear(plan: Plan, asset: Asset) -> NDArray[np.float32]:
     trends, age, private = trend(asset, plan.data.horizon, "fraction"), _age(plan, asset), bool(plan.privacy)
-    trends[:, AGE] *= AGE_GAINS[private]
+    trends[..., AGE] *= AGE_GAINS[private]
     earlier, later = asset.sensors[:-1], asset.sensors[1:]
-    has_changed = np.append(True, ((later != earlier) & ~np.isnan(later)).any(axis=1))
+    has_changed = np.ones(age.shape, bool)
+    has_changed[1:] = ((later != earlier) & ~np.isnan(later)).any(axis=-1)
     silence = np.arcsinh(4 * (age - np.maximum.accumulate(np.where(has_changed, age, 0))))
-    times = np.column_stack([LOG_AGE_GAINS[private] * np.log(age + YOUNG), silence]).astype(np.float32)
-    return np.hstack([trends, times])
+    return joined_columns([trends, LOG_AGE_GAINS[private] * np.log(age + YOUNG), silence], age)
 
 
 def wear_names(sensors: Sequence[str]) -> list[str]:

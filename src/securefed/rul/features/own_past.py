@@ -1,5 +1,7 @@
 """Sensor readings measured against the asset's own past, which needs no statistic of the fleet."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,16 +22,22 @@ def departures(asset: Asset, until: float = np.inf) -> tuple[Floats, Floats]:
     coarsely rounded sensor would seem so quiet that its last digit drowned the others.
     """
     departed, steps = np.zeros_like(asset.sensors), np.zeros_like(asset.sensors)
-    order = np.argsort(asset.regime, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(asset.regime[order])) + 1):
+    regime = asset.regime.reshape(len(asset), -1)[:, 0]  # Lives that lie side by side have one regime each.
+    order = np.argsort(regime, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(regime[order])) + 1):
         values = asset.sensors[rows].clip(-LARGEST, LARGEST)
         known = ~np.isnan(values)
         # Counting from the first reading makes a constant sensor exactly zero.
         values = np.where(known, values - np.take_along_axis(values, known.argmax(0)[None], 0), 0)
         steps[rows[1:]] = np.abs(values[1:] - values[:-1])
-        early = known & ((asset.age[rows, None] <= until) | (known.cumsum(0) <= EARLY_READINGS))
+        early = known & ((asset.age[rows, ..., None] <= until) | (known.cumsum(0) <= EARLY_READINGS))
         departed[rows] = values - (values * early).cumsum(0) / np.maximum(early.cumsum(0), 1)
     return departed, steps.cumsum(0) / np.maximum((steps > 0).cumsum(0), 1)
+
+
+def joined_columns(columns: Sequence[NDArray[np.floating]], age: Floats) -> NDArray[np.float32]:
+    """The features in `columns`, of which each has the shape of `age`, or one more axis."""
+    return np.concatenate([column.reshape(*age.shape, -1) for column in columns], axis=-1, dtype=np.float32)
 
 
 def in_noise_units(values: Floats, noise: Floats) -> Floats:
@@ -40,7 +48,7 @@ def in_noise_units(values: Floats, noise: Floats) -> Floats:
 
 def residuals(asset: Asset, horizon: float) -> Floats:
     """Each reading less the early-life mean in its regime, in units of the sensor's own noise so far."""
-    return in_noise_units(*departures(asset, EARLY_LIFE * horizon))
+    return in_noise_units(*departures(asset, asset.age[0] + EARLY_LIFE * horizon))
 
 
 def own_past(asset: Asset, horizon: float) -> NDArray[np.float32]:

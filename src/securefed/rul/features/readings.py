@@ -83,6 +83,4 @@ def with_held_rows(asset: Asset, horizon: float) -> tuple[Asset, NDArray[np.intp
     pieces = np.where(is_long, steps, 1).astype(np.intp)
     own, source = pieces.cumsum() - pieces, np.arange(len(asset)).repeat(pieces)
     waited = (np.arange(len(source)) - own[source]) * (silences / pieces)[source]
-    columns = {name: getattr(asset, name)[source] for name in ("stamps", "sensors", "regime")}
-    columns |= {"age": asset.age[source] + waited, "rul": asset.rul[source] - waited}
-    return replace(asset, gaps=None, **columns), own
+    return asset.part(source, gaps=None, age=asset.age[source] + waited, rul=asset.rul[source] - waited), own

@@ -110,7 +110,7 @@ def find_references(plan: Plan, assets: Sequence[Asset], budget: Budget | None) 
 def references_at(fitted: Tensors, regime: NDArray[np.int64]) -> tuple[Floats, Floats]:
     """The typical values and the spreads for each row. Both are 0 in a regime that training never met."""
     groups, is_listed = rows_of_regimes(regime, fitted, len(fitted[TYPICAL]))
-    return fitted[TYPICAL][groups] * is_listed[:, None], fitted[SPREAD][groups] * is_listed[:, None]
+    return fitted[TYPICAL][groups] * is_listed[..., None], fitted[SPREAD][groups] * is_listed[..., None]
 
 
 def _sought(plan: Plan) -> list[int]:

@@ -39,7 +39,7 @@ def _select(taus: Vector) -> Tensors:
 
 def thesis_statistics(plan: Plan, assets: Sequence[Asset], budget: Budget | None) -> Trainer:
     """Sensor selection, and without differential privacy the fleets' means and deviations."""
-    taus = np.array([kendall_tau(asset) for asset in assets])
+    taus = np.array([np.mean(list(map(kendall_tau, asset.lives)), axis=0) for asset in assets])
     width = taus.shape[1]
     if budget:
         charge = budget.share_charge(SELECTION_SHARE)
@@ -81,7 +81,7 @@ def thesis(plan: Plan, fitted: Tensors, asset: Asset) -> NDArray[np.float32]:
         scores = np.clip(residuals(asset, plan.data.horizon), -OWN_LIMIT, OWN_LIMIT) / OWN_SCALE
     else:
         scores = z_scores(asset, fitted)
-    age = np.clip(np.nan_to_num(asset.age / (WINDOW * plan.data.horizon)), 0, 1e12)
+    age = np.clip(np.nan_to_num((asset.age - asset.age[0]) / (WINDOW * plan.data.horizon)), 0, 1e12)
     windows = cubic_windows(scores * fitted["selected"], age)
     # A first row's slope is float error about zero, on which a tree could otherwise split.
     return windows.reshape(len(asset), -1).round(6).astype(np.float32)

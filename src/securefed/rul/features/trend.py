@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.rul.features.own_past import Floats, departures, in_noise_units
+from securefed.rul.features.own_past import Floats, departures, in_noise_units, joined_columns
 from securefed.rul.fleet import Asset
 
 SHORT_MEMORY, LONG_MEMORY = 0.04, 0.12  # in horizons
 KNEE = 2.0  # in units of noise: a sensor's drift counts in full up to here, and as its logarithm beyond
+USUAL_DRIFT = 0.5
 FAINT_DRIFT = 0.2  # below this a direction is mostly noise, and fades out
 
 # Clipping shares an asset's gradient out by the size of each feature, so these gains decide what a
@@ -24,15 +25,17 @@ BLOCK = 200.0  # in memories, so that exp(BLOCK) times a reading stays finite
 
 def moving_average(values: Floats, gaps: Floats) -> Floats:
     """The mean of the rows so far, whose weights decay as exp(-time). `gaps` is the time before each row."""
-    clock = np.minimum(gaps, LONGEST_GAP).cumsum()
-    starts = np.flatnonzero(np.diff(clock // BLOCK, prepend=-1)).tolist()
-    means, weight = np.zeros_like(values), 0.0
+    gaps = np.minimum(gaps, LONGEST_GAP)
+    clock = gaps.cumsum(0)[..., None]
+    fastest = clock[:, 0] if gaps.ndim == 1 else gaps.max(axis=1).cumsum()  # of lives that lie side by side
+    starts = np.flatnonzero(np.diff(fastest // BLOCK, prepend=-1)).tolist()
+    means, weight = np.zeros_like(values), np.zeros(1)
     for start, end in zip(starts, [*starts[1:], len(clock)], strict=True):
         before = max(start - 1, 0)
-        weights = np.exp(clock[start:end, None] - clock[before])
+        weights = np.exp(clock[start:end] - clock[before])
         totals = weight + weights.cumsum(0)
         means[start:end] = (weight * means[before] + (weights * values[start:end]).cumsum(0)) / totals
-        weight = totals[-1, 0] / weights[-1, 0]
+        weight = totals[-1] / weights[-1]
     return means
 
 
@@ -40,29 +43,29 @@ def trend(asset: Asset, horizon: float, target: str = "rul") -> NDArray[np.float
     """Five summaries that treat all sensors alike, and then each sensor's signed share of the drift."""
     departed, noise = departures(asset)
     age = np.minimum(asset.age, 1e12 * horizon) / horizon
-    gaps, rows = np.diff(age, prepend=age[:1]), np.arange(1, len(asset) + 1)
+    gaps, rows = np.diff(age, axis=0, prepend=age[:1]), np.ones_like(age).cumsum(0)
 
     def squashed(values: Floats) -> NDArray[np.float32]:
         return np.arcsinh(in_noise_units(values, KNEE * noise), dtype=np.float32)
 
     def size(sensors: NDArray[np.float32]) -> NDArray[np.float32]:
-        return np.sqrt(np.square(sensors).mean(1))
+        return np.sqrt(np.square(sensors).mean(-1))
 
     drifts = squashed(moving_average(departed, gaps / LONG_MEMORY))
     drift = size(drifts)
     summaries: dict[str, NDArray[np.floating]] = {
-        "drift": drift - 0.5,
+        "drift": drift - USUAL_DRIFT,
         "growth": size(squashed(moving_average(departed, gaps / SHORT_MEMORY))) - drift,
-        "spread": size(squashed(np.sqrt(np.square(departed).cumsum(0) / rows[:, None]))) - drift,
-        "switching": (np.diff(asset.regime, prepend=asset.regime[:1]) != 0).cumsum() / rows - 0.5,
+        "spread": size(squashed(np.sqrt(np.square(departed).cumsum(0) / rows[..., None]))) - drift,
+        "switching": (np.diff(asset.regime, axis=0, prepend=asset.regime[:1]) != 0).cumsum(0) / rows - 0.5,
     }
-    length = np.hypot(drift, FAINT_DRIFT) * drifts.shape[1] ** 0.5
+    length = np.hypot(drift, FAINT_DRIFT) * drifts.shape[-1] ** 0.5
     columns: list[NDArray[np.floating]] = [
         *(gain * summaries[name] for name, gain in GAINS.items()),
         AGE_GAINS[target] * (age - 1) / (age + 1),
-        SHARE_GAIN * drifts / length[:, None],
+        SHARE_GAIN * drifts / length[..., None],
     ]
-    return np.column_stack([column.astype(np.float32, copy=False) for column in columns])
+    return joined_columns(columns, age)
 
 
 def trend_names(sensors: Sequence[str]) -> list[str]:

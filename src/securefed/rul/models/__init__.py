@@ -1,12 +1,13 @@
 """The models that a plan can name. Each is imported when first used, since most load torch."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.trainer import Tensors, Trainer
-from securefed.rul.features.pipelines import Compute
+from securefed.rul.features.pipelines import Compute, Features
 from securefed.rul.fleet import Asset
 from securefed.rul.models.factory import ModelOption, factory_of
 from securefed.rul.plan import Plan
@@ -44,10 +45,13 @@ class Model(Protocol):
     def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
         """The learner of the task's assets, given how to `compute` features and the `budget` left."""
 
-    def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
+    def outputs(
+        self, plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+    ) -> list[Column]:
         """What the model gives at every row of each asset, from that row and earlier ones.
 
         It is the plan's target as [rows], or the location and the log scale of a `Forecast` as [rows, 2].
+        `features` take the place of the assets' own.
         """
 
 

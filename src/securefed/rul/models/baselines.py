@@ -1,6 +1,6 @@
 """The baselines of Chan (2021), fitted by lifelines and scikit-learn and kept as plain arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ from securefed.learning.trainer import Tensors, Trainer
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.protocol.learner import Vector
 from securefed.quiet import ignoring_warnings
-from securefed.rul.features.pipelines import Compute, Features, pipeline_of
-from securefed.rul.fleet import Asset
+from securefed.rul.features.pipelines import Compute, Features, features_of
+from securefed.rul.fleet import Asset, lives_of
 from securefed.rul.models.gbdt import rows_of, tree_outputs
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
@@ -31,7 +31,7 @@ class Baseline:
     """A model that `fit` learns in one place, with the default `settings`."""
 
     fit: Callable[[Plan, list[Asset], list[Features]], Tensors]
-    outputs: Callable[[Plan, Tensors, list[Asset]], list[Column]]
+    outputs: Callable[..., list[Column]]  # as `Model.outputs`
     settings: dict[str, Any]
     needs_failures: bool = True
 
@@ -51,25 +51,30 @@ class Baseline:
         return 0
 
     def check(self, task: FleetTask) -> None:
-        if self.needs_failures and not any(asset.failed for asset in task.assets):
+        if self.needs_failures and not any(asset.failures for asset in task.assets):
             name = task.configuration.training.model
             raise InputError(f"{name} needs an asset that failed, and {task.client!r} has none")
 
     def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
-        return Findings(self.fit(task.configuration, list(task.assets), list(map(compute, task.assets))))
+        lives = lives_of(task.assets)
+        return Findings(self.fit(task.configuration, lives, list(compute(lives))))
 
 
 def _fit_km(plan: Plan, assets: list[Asset], features: list[Features]) -> Tensors:
     """The restricted mean survival time: the area under the survival curve, up to the longest life seen."""
     from lifelines import KaplanMeierFitter
 
-    fitter = KaplanMeierFitter().fit([asset.life for asset in assets], [asset.failed for asset in assets])
+    entries = [asset.age[0] for asset in assets]
+    lives, failed = [asset.life for asset in assets], [asset.failed for asset in assets]
+    fitter = KaplanMeierFitter().fit(lives, failed, entry=entries if any(entries) else None)
     survival = fitter.survival_function_.iloc[:, 0]
     # The curve is a staircase, so this is exact where lifelines would integrate numerically.
     return {"mean_life": np.array([survival.to_numpy()[:-1] @ np.diff(survival.index)])}
 
 
-def _km_outputs(plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
+def _km_outputs(
+    plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+) -> list[Column]:
     return [to_target(plan, np.maximum(learnt["mean_life"] - asset.age, 0), asset.age) for asset in assets]
 
 
@@ -110,7 +115,11 @@ def _spells(plan: Plan, asset: Asset, features: Features) -> pd.DataFrame:
     rows = asset.spread(plan.training.rows)
     stop = np.append(asset.age[rows[:-1]], asset.life) / plan.data.horizon + 1
     spells = pd.DataFrame(features[rows].astype(np.float64)).add_prefix("x")
-    spells = spells.assign(start=np.append(0, stop[:-1]), stop=stop, event=asset.failed & (rows == rows[-1]))
+    spells = spells.assign(
+        start=np.append(asset.age[0] / plan.data.horizon, stop[:-1]),
+        stop=stop,
+        event=asset.failed & (rows == rows[-1]),
+    )
     return spells[spells["start"] < spells["stop"]]
 
 
@@ -118,8 +127,10 @@ def _exponential(curve: Vector, log_hazard: NDArray[np.floating]) -> Vector:
     return np.exp(np.minimum(curve[0] - curve[1] * log_hazard, 0))
 
 
-def _cox_outputs(plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
-    features = (pipeline_of(plan).compute(plan, learnt, asset) for asset in assets)
+def _cox_outputs(
+    plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+) -> list[Column]:
+    features = features or features_of(plan, learnt, assets)
     return [_exponential(learnt["cox.curve"], own @ learnt["cox.weights"]) for own in features]
 
 

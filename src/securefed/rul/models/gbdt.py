@@ -1,5 +1,6 @@
 """Gradient-boosted trees, grown from secure sums."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from securefed.learning.trainer import Tensors, Trainer
 from securefed.learning.trees.boosting import LabelledRows
 from securefed.learning.trees.ensemble import Ensemble
 from securefed.learning.trees.learners import check_tree_settings, tree_learner
-from securefed.rul.features.pipelines import Compute, Features, pipeline_of
+from securefed.rul.features.pipelines import Compute, Features, feature_names, features_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
@@ -25,16 +26,18 @@ def rows_of(plan: Plan, assets: list[Asset], features: list[Features]) -> Labell
         rows = asset.spread(plan.training.rows)
         lowest = to_target(plan, asset.rul[rows], asset.age[rows])
         rows, lowest = rows[np.isfinite(lowest)], lowest[np.isfinite(lowest)]
-        parts.append((own[rows], lowest, lowest if asset.failed else np.ones_like(lowest), [len(rows)]))
+        parts.append((own[rows], lowest, np.where(asset.failing[rows], lowest, 1), [len(rows)]))
     return LabelledRows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def tree_outputs(plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
+def tree_outputs(
+    plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+) -> list[Column]:
     """What the trees in `learnt` give at each row of each asset."""
-    pipeline, ensemble = pipeline_of(plan), Ensemble.found_in(learnt)
+    ensemble = Ensemble.found_in(learnt)
     if ensemble is None:
         raise InputError("the saved model holds no trees")
-    return [ensemble.predict(pipeline.compute(plan, learnt, asset)) for asset in assets]
+    return [ensemble.predict(own) for own in features or features_of(plan, learnt, assets)]
 
 
 def _private_defaults(plan: Plan, privacy: Privacy) -> dict[str, Any]:
@@ -66,9 +69,7 @@ class BoostedTrees:
         }
         defaults = {"features": "trend"} | (_private_defaults(plan, plan.privacy) if plan.privacy else exact)
         filled = plan.with_defaults(defaults)
-        check_tree_settings(
-            filled.training, filled.privacy, len(pipeline_of(filled).names(plan.data.features))
-        )
+        check_tree_settings(filled.training, filled.privacy, len(feature_names(filled)))
         return defaults
 
     def weights(self, plan: Plan) -> int:
@@ -80,7 +81,7 @@ class BoostedTrees:
     def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
         plan, rules = task.configuration, task.configuration.aggregation
         is_steady = plan.senders == 1 or (not rules.dropouts and rules.cohorts == 1)
-        rows = rows_of(plan, list(task.assets), list(map(compute, task.assets)))
+        rows = rows_of(plan, list(task.assets), list(compute(task.assets)))
         return tree_learner(rows, plan.training, budget, subtract=is_steady)
 
     outputs = staticmethod(tree_outputs)

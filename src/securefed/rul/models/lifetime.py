@@ -1,7 +1,8 @@
 """The default model: small networks that give a distribution of the remaining life."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, tee
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,16 @@ from securefed.learning.network import NetworkLearner, Objective
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors, Trainer
 from securefed.rul.adequacy import client_clip
-from securefed.rul.features.pipelines import Compute
+from securefed.rul.features.context import unknown_names
+from securefed.rul.features.pipelines import FEWEST_BATCHED, Compute, Features
 from securefed.rul.features.readings import steadied
 from securefed.rul.features.references import WITH_WEAR, has_references
 from securefed.rul.fleet import Asset
 from securefed.rul.forecast import offset_at
 from securefed.rul.held_out import enough_to_score, folds_of
 from securefed.rul.landmarks import Landmarks, spread_in_time
-from securefed.rul.models.network import Network
+from securefed.rul.late_starts import late_starts
+from securefed.rul.models.network import Network, passes
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, label_cap
 from securefed.rul.task import FleetTask
@@ -36,6 +39,7 @@ STRETCH_GAIN = 0.3
 TEMPERING = 0.75  # the power of its scale by which a row weighs
 MOST_MOMENTS = 200  # of an asset, kept for training
 MOST_WEIGHT = 8.0  # in label caps: a longer record weighs no more
+DURATION = 3  # among the columns of the targets
 CLIENT_ROUNDS, CLIENT_JITTER = 50, 0.04
 
 
@@ -61,7 +65,8 @@ class Lifetime(nn.Module):
     """Maps rows of `width` features to [..., members, 2]: each member's location and log scale.
 
     A member adds one hidden layer and a linear term to a fixed first guess. Its head has four numbers, which
-    rescale and shift the location, and make the log scale a line in it.
+    rescale and shift the location, and make the log scale a line in it. What a record lacks, which the
+    last features tell, widens the scale.
     """
 
     def __init__(self, plan: Plan, width: int) -> None:
@@ -75,6 +80,10 @@ class Lifetime(nn.Module):
         nn.init.normal_(self.body.weight, std=recipe.body_deviation)
         nn.init.normal_(self.body.bias, std=0.4)
         nn.init.zeros_(self.linear.weight)
+        self.unknowns = len(unknown_names(plan.data))
+        if self.unknowns:
+            self.doubt = nn.Linear(self.unknowns, members, bias=False)
+            nn.init.zeros_(self.doubt.weight)
 
     def forward(self, rows: Tensor) -> Tensor:
         recipe = self.recipe
@@ -85,14 +94,16 @@ class Lifetime(nn.Module):
         gain, shift, widening, slope = (recipe.head_gain * self.head).unbind()
         location = torch.addcmul(FIRST_LOCATION + shift, 1 + STRETCH_GAIN * gain, score)
         log_scale = torch.addcmul(FIRST_LOG_SCALE + widening, slope, location.clamp(-3, 1))
+        if self.unknowns:
+            log_scale = log_scale + recipe.head_gain * self.doubt(rows[..., -self.unknowns :])
         return torch.stack([location, log_scale.clamp(-5, 1)], -1)
 
 
 def censored_likelihood(outputs: Tensor, targets: Tensor) -> Tensor:
     """Each asset's weighted mean of the negative log likelihood, over its rows and the members.
 
-    A row's targets are as `_targets` gives them. Rows weigh by a power of their scale (Seitzer et al., 2022),
-    or those just before a failure would take up the whole network.
+    A row's targets are as `_weighted` gives them. Rows weigh by a power of their scale (Seitzer et al.,
+    2022), or those just before a failure would take up the whole network.
     """
     location, log_scale = outputs.unbind(-1)
     survived, now, failed, weight, fold = targets[..., None].unbind(-2)
@@ -107,34 +118,58 @@ class Moments(Rows):
     """A client's assets at moments that are spread over their time, with their features at the landmarks."""
 
     def __init__(self, task: FleetTask, compute: Compute) -> None:
-        plan, inputs, targets, landmarks = task.configuration, [], [], []
+        plan, inputs, targets, landmarks, owners = task.configuration, [], [], [], []
         self.folds = folds_of(plan, task.client, task.assets, MEMBERS)
-        self.at_landmarks, fills_silences = [], plan.training.features in WITH_WEAR
-        for asset, fold in zip(task.assets, self.folds, strict=True):
-            held = steadied(asset, plan.data.horizon)[0] if fills_silences else asset
-            features = torch.from_numpy(compute(held))
-            rows, _, duration = spread_in_time(held, label_cap(plan), min(MOST_MOMENTS, 2 * len(held)))
-            landmarks.append(Landmarks.of(plan, [held]))
-            self.at_landmarks.append(features[landmarks[-1].row[0]])
-            inputs.append(features[rows])
-            targets.append(_targets(plan, held, rows, duration, fold))
-        self.landmarks = Landmarks.joined(landmarks)
+        self.at_landmarks, cap = [], label_cap(plan)
+        by_asset, ahead = tee(_records(plan, asset) for asset in task.assets)
+        found = compute(chain.from_iterable(ahead))
+        for index, (records, fold) in enumerate(zip(by_asset, self.folds, strict=True)):
+            own_inputs, own_targets = [], []
+            for record, features in zip(records, found, strict=False):
+                rows, _, duration = spread_in_time(record, cap, min(MOST_MOMENTS, 2 * len(record)))
+                landmarks.append(Landmarks.of(plan, [record]))
+                owners.append(index)
+                self.at_landmarks.append(torch.from_numpy(features[landmarks[-1].row[0]]))
+                own_inputs.append(features[rows])
+                own_targets.append(_targets(plan, record, rows, duration, fold))
+            inputs.append(torch.from_numpy(np.concatenate(own_inputs)))
+            targets.append(_weighted(plan, own_targets))
+        self.landmarks = Landmarks.joined(landmarks, owners)
+        self.are_many = len(task.assets) >= FEWEST_BATCHED and not plan.privacy
         super().__init__([asset.name for asset in task.assets], inputs, targets, plan.training.rows)
 
 
-def _targets(plan: Plan, asset: Asset, rows: NDArray[np.intp], duration: Column, fold: int) -> Tensor:
+def _records(plan: Plan, asset: Asset) -> list[Asset]:
+    """An asset's lives, with rows in their silences if the features have those, and any late starts."""
+    lives = asset.lives
+    if plan.training.features in WITH_WEAR:
+        lives = [steadied(life, plan.data.horizon)[0] for life in lives]
+    return [*lives, *late_starts(plan, lives)]
+
+
+def _targets(plan: Plan, life: Asset, rows: NDArray[np.intp], duration: Column, fold: int) -> Column:
     """For each of the `rows`: the time survived and no time at all, both as `Forecast` transforms them;
-    whether the asset failed then; the row's weight; and the member that must not learn from it.
+    whether the life failed then; the time that the row stands for; and the member that must not learn from
+    it.
     """
-    survived, offset = asset.rul[rows] / label_cap(plan), offset_at(plan, asset.age[rows])
-    failed, weight = np.full(len(rows), asset.failed), duration / duration.mean()
+    survived, offset = life.rul[rows] / label_cap(plan), offset_at(plan, life.age[rows])
+    failed = np.full(len(rows), life.failed)
     if plan.training.target == "rul":
         failed, survived = failed & (survived < 1), np.minimum(survived, 1)
-        weight *= min(duration.sum(), MOST_WEIGHT)
-    weight[np.isnan(survived)] = 0
     logarithms = np.log(np.fmax(survived, 0) + offset), np.log(offset)
-    columns = np.column_stack([*logarithms, failed, weight, np.full(len(rows), fold)])
-    return torch.from_numpy(columns.astype(np.float32))
+    duration = np.where(np.isnan(survived), 0, duration)
+    return np.column_stack([*logarithms, failed, duration, np.full(len(rows), fold)])
+
+
+def _weighted(plan: Plan, records: list[Column]) -> Tensor:
+    """The `_targets` of one asset's `records` together, with weights in place of the durations."""
+    durations = [own[:, DURATION] for own in records]
+    totals = np.array([own.sum() for own in durations])
+    shares = np.minimum(totals, MOST_WEIGHT) if plan.training.target == "rul" else np.ones(len(totals))
+    factors = np.divide(shares, totals, out=np.zeros_like(totals), where=totals > 0)
+    targets = np.concatenate(records)
+    targets[:, DURATION] *= factors.repeat(list(map(len, records))) * len(targets)
+    return torch.from_numpy(targets.astype(np.float32))
 
 
 class LifetimeNetwork(Network):
@@ -147,17 +182,18 @@ class LifetimeNetwork(Network):
         )
         return network_learner(objective, plan.training, budget, task.noise)
 
-    def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
-        return [members.mean(axis=1) for members in super().outputs(plan, learnt, assets)]
+    def outputs(
+        self, plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+    ) -> list[Column]:
+        return [members.mean(axis=1) for members in super().outputs(plan, learnt, assets, features)]
 
     def at_landmarks(self, learner: Trainer) -> tuple[Landmarks, list[Column]]:
         assert isinstance(learner, NetworkLearner)
         module, moments = learner.module_at(learner.checkpoint()).cpu(), _moments_of(learner)
-        with torch.no_grad():
-            outputs = [module(features).double().numpy() for features in moments.at_landmarks]
+        outputs = passes(module, moments.at_landmarks, together=moments.are_many)
         return moments.landmarks, [
             own.mean(axis=1) if fold < 0 else own[:, fold] + SEEN_SHARE * (own.mean(axis=1) - own[:, fold])
-            for own, fold in zip(outputs, moments.folds, strict=True)
+            for own, fold in zip(outputs, moments.folds[moments.landmarks.asset], strict=True)
         ]
 
     def unseen(

@@ -1,7 +1,8 @@
 """How any torch module becomes a RUL model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from securefed.learning.examples import Examples, Rows, Sequences
 from securefed.learning.network import Objective
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors, Trainer
-from securefed.rul.features.pipelines import Compute, Features, pipeline_of
+from securefed.rul.features.pipelines import FEWEST_BATCHED, Compute, Features, feature_names, features_of
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 from securefed.rul.targets import Column, to_target
 from securefed.rul.task import FleetTask
+
+ASSETS_A_PASS, ROWS_A_PASS = 64, 4096
 
 
 def row_errors(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,6 +40,20 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     """Each asset's mean squared error over its rows."""
     errors, rows = row_errors(outputs, targets)
     return errors.square().sum(-1) / rows
+
+
+def passes(module: nn.Module, inputs: Iterable[Tensor], *, together: bool) -> list[Column]:
+    """The `module`'s outputs for each asset's `inputs`.
+
+    One that takes each row alone can take them `together`.
+    """
+    found: list[Column] = []
+    with torch.no_grad():
+        for chunk in batched(inputs, ASSETS_A_PASS if together else 1, strict=False):
+            parts = torch.cat(chunk).split(ROWS_A_PASS) if together else chunk
+            outputs = torch.cat([module(part[None])[0] for part in parts]).double().numpy()
+            found += np.split(outputs, np.cumsum([len(own) for own in chunk[:-1]], dtype=np.intp))
+    return found
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,7 @@ class Network:
             self._started(task)
 
     def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
-        objective = self._objective(task, list(map(compute, task.assets)))
+        objective = self._objective(task, list(compute(task.assets)))
         return network_learner(objective, task.configuration.training, budget, task.noise)
 
     def inputs(self, plan: Plan, features: Features) -> Tensor:
@@ -86,11 +103,14 @@ class Network:
         }
         return {name for name, tensor in tensors.items() if id(tensor) in personal}
 
-    def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
-        pipeline, module = pipeline_of(plan), self.trained(plan, learnt)
-        features = (self.inputs(plan, pipeline.compute(plan, learnt, asset)) for asset in assets)
-        with torch.no_grad():
-            return [module(rows[None])[0].double().numpy() for rows in features]
+    def outputs(
+        self, plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+    ) -> list[Column]:
+        is_together = (
+            self.rowwise and len(assets) >= FEWEST_BATCHED and (features is not None or not plan.privacy)
+        )
+        inputs = (self.inputs(plan, rows) for rows in features or features_of(plan, learnt, assets))
+        return passes(self.trained(plan, learnt), inputs, together=is_together)
 
     def trained(self, plan: Plan, learnt: Tensors) -> nn.Module:
         """The module with the `learnt` weights, ready to predict."""
@@ -138,10 +158,10 @@ class Network:
 
 def width_of(plan: Plan) -> int:
     """How many features a row has."""
-    return max(1, len(pipeline_of(plan).names(plan.data.features)))
+    return max(1, len(feature_names(plan)))
 
 
 def _target_ranges(plan: Plan, asset: Asset) -> Tensor:
     lowest = to_target(plan, asset.rul, asset.age)
-    highest = lowest if asset.failed else np.maximum(lowest, 1)
+    highest = np.where(asset.failing, lowest, np.maximum(lowest, 1))
     return torch.from_numpy(np.column_stack([lowest, highest]).astype(np.float32))

@@ -1,5 +1,6 @@
 """A user's own torch module as a RUL model."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -19,7 +20,7 @@ from securefed.learning.network import NetworkLearner
 from securefed.learning.strategies import network_learner
 from securefed.learning.trainer import Tensors
 from securefed.rul.adequacy import client_clip
-from securefed.rul.features.pipelines import Compute, Features, pipeline_of
+from securefed.rul.features.pipelines import Compute, Features, features_of, pipeline_of
 from securefed.rul.fleet import Asset
 from securefed.rul.models import MAX_WEIGHTS
 from securefed.rul.models.architecture import Architecture, made_up
@@ -121,7 +122,7 @@ class OwnNetwork(Network):
             )
 
     def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> NetworkLearner:
-        features = list(map(compute, task.assets))
+        features = list(compute(task.assets))
         if not (budget and pipeline_of(task.configuration).statistics):
             return self._tried_learner(task, features, budget)
         # The client has joined, and an error would tell of its data. So the trial is the one that it passed.
@@ -133,10 +134,12 @@ class OwnNetwork(Network):
         rows, window = torch.from_numpy(features), plan.training.window
         return windows_of(rows, window) if window else rows
 
-    def outputs(self, plan: Plan, learnt: Tensors, assets: list[Asset]) -> list[Column]:
+    def outputs(
+        self, plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None
+    ) -> list[Column]:
         module, found, is_random = self.trained(plan, learnt), [], True
-        for asset in assets:
-            inputs = self.inputs(plan, pipeline_of(plan).compute(plan, learnt, asset))
+        for asset, rows in zip(assets, features or features_of(plan, learnt, assets), strict=True):
+            inputs = self.inputs(plan, rows)
             parts = inputs.split(WINDOWS_A_PASS) if plan.training.window else [inputs]
             try:
                 # Our own generator slows each operation, so it stays only for a module that draws from it.

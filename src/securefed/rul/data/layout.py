@@ -1,0 +1,148 @@
+"""Rows that are no readings, and readings in long format."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from securefed.errors import InputError
+from securefed.rul.data import cells
+from securefed.rul.data.headers import is_word
+from securefed.rul.data.names import key
+from securefed.rul.data.table import Sheet, check_size, is_text
+
+MOST_SUMMARIES = 6  # at a table's end
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|count|std)\W*"
+)
+_SUBTOTAL = re.compile(r"(.+ )?(sub)?total")
+
+
+def _texts(table: Sheet, row: int) -> list[str]:
+    values = (column[row].as_py() for column in table.columns)
+    return ["" if value is None else str(value) for value in values]
+
+
+def without_units(table: Sheet) -> Sheet:
+    """The table without a first row that has no number, and has words above the numbers of the second."""
+    if len(table.rows) < 2:
+        return table
+    first = _texts(table, 0)
+    if any(re.match(r"[-+.]?\d", cell) and not re.fullmatch(r"1(/.+)?|10\^.+", cell) for cell in first):
+        return table
+    pairs = [
+        (cell, below)
+        for cell, below in zip(first, _texts(table, 1), strict=True)
+        if re.match(r"\W?\d", below)
+    ]
+    if 2 * sum(is_word(cell) for cell, _ in pairs) <= sum(
+        cell.lower() not in cells.GAPS for cell, _ in pairs
+    ):
+        return table
+    rest = table.only(np.arange(len(table.rows)) > 0)
+    rest.units = {key(name): unit.strip("[]() ") for name, unit in zip(table.names, first, strict=True)}
+    rest.notes.append("left out a row of units under the header")
+    return rest
+
+
+def without_summary(table: Sheet) -> Sheet:
+    """The table without last rows that sum it up, such as a total."""
+    end = len(table.rows)
+    for row in reversed(range(max(end - MOST_SUMMARIES, 2), end)):
+        texts = _texts(table, row)
+        labels = [
+            text
+            for text, column in zip(texts, table.columns, strict=True)
+            if is_word(text) and is_text(column) and pc.index(column, text).as_py() == row
+        ]
+        if not labels and texts[0]:
+            break
+        if any(_SUMMARY.fullmatch(key(text)) for text in labels) or _sums_up(table, row):
+            end = row
+    if end == len(table.rows):
+        return table
+    table.notes.append(f"left out row {table.rows[end]} of {table.source} and any below it, which sum it up")
+    return table.only(np.arange(len(table.rows)) < end)
+
+
+def _sums_up(table: Sheet, row: int) -> bool:
+    """Whether most numbers in a row are the sums or the means of those above them."""
+    matches = []
+    for name, text in zip(table.names, _texts(table, row), strict=True):
+        if not name or not re.match(r"\W?\d", text):
+            continue
+        try:
+            (values,) = cells.numbers(table, [name])
+        except InputError:
+            continue
+        above = values[:row][~np.isnan(values[:row])]
+        if len(above) > 2 and above.std() > 0:
+            is_sum = np.isclose(values[row], above.sum(), rtol=1e-4)
+            matches.append(is_sum or abs(values[row] - above.mean()) < 0.005 * above.std())
+    return sum(matches) > max(1, len(matches) / 2)
+
+
+def arranged(table: Sheet, asset: str, time: str | None) -> Sheet:
+    """The table without subtotals, and with a column for each sensor if it is in its site's long format."""
+    if asset in table and is_text(column := table[asset]):
+        counted = pc.value_counts(column.filter(pc.ends_with(column, "total", ignore_case=True)))
+        totals = [
+            label
+            for label, count in (own.values() for own in counted.to_pylist())
+            if _SUMMARY.fullmatch(key(label)) or (count == 1 and _SUBTOTAL.fullmatch(key(label)))
+        ]
+        if totals and not (is_total := np.asarray(pc.is_in(column, pa.array(totals)))).all():
+            table = table.only(~is_total)
+            table.notes.append(f"left out rows of totals, such as {totals[0]!r}")
+    long = table.spelling.form.long
+    if time and long and all(name in table for name in long):
+        return _wide(table, [name for name in (asset, time) if name in table], *long)
+    return table
+
+
+def _wide(table: Sheet, keys: list[str], sensor_column: str, value_column: str) -> Sheet:
+    sensor, sensors = cells.labels(table, sensor_column)
+    table.refuse(np.array([not name for name in sensors])[sensor], sensor_column, "names no sensor")
+    merged, keyed = pd.factorize(np.array([key(name) for name in sensors], object))
+    sensor, sensors = merged[sensor], [sensors[index] for index in np.unique(merged, return_index=True)[1]]
+    moment = np.zeros(len(sensor), np.int64)
+    for name in keys:
+        moment = pd.factorize(moment * len(moment) + _codes(table[name]))[0]
+    count = int(moment.max()) + 1
+    check_size(table.source, rows=count, columns=len(keyed))
+    source = np.full((len(keyed), count), -1, np.int32)
+    source[sensor, moment] = np.arange(len(moment))
+    twice = source[sensor, moment] != np.arange(len(moment))
+    table.refuse(twice, sensor_column, f"comes twice for one {' and '.join(map(repr, keys))}")
+    names, columns, cell_rows = [], [], {}
+    for name, column in zip(table.names, table.columns, strict=True):
+        if key(name) not in (key(sensor_column), key(value_column)):
+            names.append(name)
+            columns.append(column.take(_most_telling(column, moment, count)))
+    for name, rows in zip(sensors, source, strict=True):
+        column = table[value_column].take(pa.array(rows, mask=rows < 0))
+        names.append(name)
+        columns.append(pc.fill_null(column, "") if is_text(column) else column)
+        cell_rows[key(name)] = table.rows[rows].astype(np.int32)
+    firsts = table.rows[np.unique(moment, return_index=True)[1]]
+    return replace(table, names=names, columns=columns, rows=firsts, cell_rows=cell_rows)
+
+
+def _codes(column: Any) -> Any:
+    return np.asarray(pc.index_in(column, pc.unique(column)), np.int64)
+
+
+def _most_telling(column: Any, moment: Any, count: int) -> Any:
+    """For each moment the row with the column's rarest value, since a failure may be marked on one
+    row only.
+    """
+    codes = _codes(column)
+    is_blank = np.asarray(cells.is_gap(column))
+    rank = np.where(is_blank, len(codes) + 1, np.bincount(codes)[codes]) * len(codes) + np.arange(len(codes))
+    best = np.full(count, rank.max())
+    np.minimum.at(best, moment, rank)
+    return best % len(codes)
