@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 
 import joblib
+import pandas as pd
 import pytest
 import typer
 from combinations import table_of
@@ -31,7 +32,7 @@ from securefed.rul.resolve import resolve
 ROOT = Path(__file__).parents[2]
 PAGES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in sorted(ROOT.glob("docs/*.md"))}
 PAGES |= {path.name: path.read_text() for path in ROOT.glob("*.md")}
-WALK_THROUGH = "docs/deployment.md"
+WALK_THROUGH, TUTORIAL = "docs/deployment.md", "docs/tutorial.md"
 SMALLER = {"1020": "40", "--seeds 5": "--seeds 1", "seeds=5": "seeds=1", "--sample 6": "--sample 2 --seeds 1"}
 
 
@@ -71,6 +72,17 @@ def run_command(line):
         assert execute(arguments) == 0, line
 
 
+def lay_out_tutorial():
+    """With a tenth of the drives."""
+    downloads = Path(os.environ.get("SECUREFED_DATA", "")).resolve()
+    if not all((downloads / name).exists() for name in re.findall(r"(?m)^\| `([\w-]+)/", PAGES[TUTORIAL])):
+        pytest.skip("SECUREFED_DATA lacks the tutorial's fleets")
+    subprocess.run([sys.executable, ROOT / "examples/tutorial_sites.py", downloads], check=True)
+    for path in Path("drives").iterdir():
+        rows = pd.read_csv(path)
+        rows[pd.factorize(rows["serial_number"])[0] % 10 == 0].to_csv(path, index=False)
+
+
 def smaller(code):
     return re.sub("|".join(SMALLER), lambda match: SMALLER[match[0]], code)
 
@@ -83,6 +95,8 @@ def test_the_examples_of_a_page_run(page, request):
     examples, names = blocks(page, "sh", "python"), {}
     if any("turbofan" in code or "mosfet-nasa" in code for _, code in examples):
         request.getfixturevalue("real_data")
+    if page == TUTORIAL:
+        lay_out_tutorial()
     with joblib.parallel_config("sequential"), warnings.catch_warnings(action="ignore", category=UserWarning):
         for language, code in examples:
             if language == "python":

@@ -17,7 +17,8 @@ from securefed.rul.data.table import Sheet, check_size, is_text
 
 MOST_SUMMARIES = 6  # at a table's end
 _SUMMARY = re.compile(
-    r"((grand |sub)?totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|count|std)\W*"
+    r"((grand |sub)?totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|count|std"
+    r"|summe|gesamt(summe|ergebnis)?|somme|totale|summa|totaal)\W*"
 )
 _SUBTOTAL = re.compile(r"(.+ )?(sub)?total")
 
@@ -50,23 +51,30 @@ def without_units(table: Sheet) -> Sheet:
 
 
 def without_summary(table: Sheet) -> Sheet:
-    """The table without last rows that sum it up, such as a total."""
-    end = len(table.rows)
-    for row in reversed(range(max(end - MOST_SUMMARIES, 2), end)):
+    """The table without last rows that call themselves a total or the like.
+
+    One that only holds sums is refused, since no asset's rows may be read by what other assets have.
+    """
+    keep = np.ones(len(table.rows), bool)
+    for row in reversed(range(max(len(keep) - MOST_SUMMARIES, 2), len(keep))):
         texts = _texts(table, row)
         labels = [
             text
             for text, column in zip(texts, table.columns, strict=True)
             if is_word(text) and is_text(column) and pc.index(column, text).as_py() == row
         ]
-        if not labels and texts[0]:
+        if not labels:
             break
-        if any(_SUMMARY.fullmatch(key(text)) for text in labels) or _sums_up(table, row):
-            end = row
-    if end == len(table.rows):
-        return table
-    table.notes.append(f"left out row {table.rows[end]} of {table.source} and any below it, which sum it up")
-    return table.only(np.arange(len(table.rows)) < end)
+        if any(_SUMMARY.fullmatch(key(text)) for text in labels):
+            keep[row] = False
+            table.notes.append(f"left out row {table.rows[row]} of {table.source}, which sums it up")
+        elif _sums_up(table, row):
+            raise InputError(
+                f"{table.source}, row {table.rows[row]}: "
+                f"{labels[0]!r:.60} holds the sums or the means of the "
+                "rows above it: delete it, or call it Total"
+            )
+    return table if keep.all() else table.only(keep)
 
 
 def _sums_up(table: Sheet, row: int) -> bool:
@@ -137,12 +145,15 @@ def _codes(column: Any) -> Any:
 
 
 def _most_telling(column: Any, moment: Any, count: int) -> Any:
-    """For each moment the row with the column's rarest value, since a failure may be marked on one
-    row only.
+    """For each moment its first row with a value, and one that is no "no" if there is any.
+
+    A failure may be marked on the row of one sensor only.
     """
-    codes = _codes(column)
-    is_blank = np.asarray(cells.is_gap(column))
-    rank = np.where(is_blank, len(codes) + 1, np.bincount(codes)[codes]) * len(codes) + np.arange(len(codes))
-    best = np.full(count, rank.max())
-    np.minimum.at(best, moment, rank)
-    return best % len(codes)
+    rank = 2 * np.asarray(cells.is_gap(column), np.int64)
+    if not (pa.types.is_temporal(column.type) or pa.types.is_nested(column.type)):
+        rank += np.asarray(
+            pc.is_in(pc.utf8_lower(pc.cast(column, pa.string())), pa.array([*cells.NO, "0.0"]))
+        )
+    best = np.full(count, 4 * len(rank))
+    np.minimum.at(best, moment, rank * len(rank) + np.arange(len(rank)))
+    return best % len(rank)
