@@ -11,6 +11,7 @@ from securefed.dp.noise import ALLOWANCE, Noise
 from securefed.experiments.run import prepare
 from securefed.learning import medians
 from securefed.protocol.release import plan_release
+from securefed.rul.fleet import Asset
 from securefed.transport.inprocess import simulate
 
 FEDERATION = make_federation(sizes=(4, 1, 1), tests=0)
@@ -32,6 +33,7 @@ def strange_assets():
         "with NaN": replace(asset, sensors=holes),
         "without labels": replace(asset, rul=np.full(len(asset), np.nan)),
         "of one row": asset.until(1),
+        "repaired many times": Asset.of_lives([asset] * 12),
         "long, in a new regime, still running": replace(
             asset,
             stamps=rows,
@@ -54,7 +56,10 @@ def neighbours():
 
 def experiment_with(assets, options):
     fleets = FEDERATION.fleets | {CLIENT: replace(FEDERATION.fleets[CLIENT], train=assets)}
-    return prepare(replace(FEDERATION, fleets=fleets), **OPTIONS | options)
+    options = dict(options)
+    data = FEDERATION.plan.data.model_copy(update={"late_starts": options.pop("late_starts", None)})
+    plan = FEDERATION.plan.model_copy(update={"data": data})
+    return prepare(replace(FEDERATION, plan=plan, fleets=fleets), **OPTIONS | options)
 
 
 @pytest.fixture
@@ -128,6 +133,7 @@ SETTINGS = [
         for trust in ({"trust": "distributed"}, {"trust": "local"}, {"trust": "local", "local_steps": 2})
     ),
     *({"model": model, "strategy": alone} for model in [*NETWORKS, "gbdt"] for alone in ("local", "central")),
+    {"model": "lifetime", "late_starts": True},
     {"model": "gbdt", "trust": "distributed"},
     {"model": "gbdt", "trust": "local"},
     {"model": "gbdt", "features": "thesis"},
@@ -163,6 +169,7 @@ CALIBRATED = [
     {"assets": 5000} | options
     for options in (
         *({"model": model} for model in [*NETWORKS, "gbdt"]),
+        {"model": "lifetime", "late_starts": True},
         {"model": "trend", "target": "fraction", "assets": 200},
         {"model": "trend", "strategy": "fedper", "trust": "local", "local_steps": 2},
         {"model": "trend", "sampling_rate": 0.6, "rounds": 6},

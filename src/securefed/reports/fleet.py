@@ -20,7 +20,9 @@ from securefed.rul.targets import label_cap
 MOST_LISTED = 100_000  # assets; all of them count in the totals
 MOST_POINTS, FEWEST_POINTS, POINTS_IN_ALL = 80, 6, 600_000  # of an asset's history, and of the page
 MOST_DRIVERS = 3
-LEAST_COST = 0.02  # of a driver, as a share of what the prediction falls short of the cap
+LEAST_COST = (
+    0.02  # of a driver, as a share of the prediction, or of its distance from the cap if that is less
+)
 WITHOUT_SCRIPT = 100  # assets in the plain table
 RANKED, NO_NUMBER, FAILED, REPAIRED = range(4)  # an asset's state, as the script knows it
 
@@ -40,7 +42,8 @@ def fleet_report(outlook: Outlook) -> str:
     lags, (latest, lowest, highest, unlike) = outlook.lags(), outlook.readings()
     drivers = np.argsort(-outlook.costs, axis=1, kind="stable")[:, :MOST_DRIVERS]
     costs = np.take_along_axis(outlook.costs, drivers, axis=1)
-    is_driver = costs > np.maximum(LEAST_COST * (cap - now["rul"].to_numpy()), 1e-4 * cap)[:, None]
+    rul = now["rul"].to_numpy()
+    is_driver = costs > np.maximum(LEAST_COST * np.minimum(rul, cap - rul), 1e-4 * cap)[:, None]
 
     def reading(asset: int, sensor: int | np.integer) -> list[float | None]:
         is_sensor = sensor < latest.shape[1]

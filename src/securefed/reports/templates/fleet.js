@@ -80,7 +80,7 @@ function historyChart(asset) {
     ]),
     label(left - 4, top + 4, "end", rough(cap)),
     label(left - 4, bottom, "end", "0"),
-    label(left, bottom + 15, "start", rough((assets.age[asset] * start) / 1000)),
+    label(left, bottom + 15, "start", rough(Number(((assets.age[asset] * start) / 1000).toPrecision(2)))),
     label(right, bottom + 15, "end", rough(assets.age[asset])),
     label((left + right) / 2, bottom + 30, "middle", "life left and its interval, by age"));
 }

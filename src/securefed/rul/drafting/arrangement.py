@@ -12,6 +12,7 @@ from securefed.rul.data.names import LABEL, key, label_key
 from securefed.rul.data.table import MAX_COLUMNS, Sheet
 from securefed.rul.data.timestamps import COMPACT, holds_timestamps, writes_dates
 from securefed.rul.drafting.clocks import clocks_of
+from securefed.rul.drafting.failures import FAILURE_WORDS
 from securefed.rul.drafting.given import Given
 from securefed.rul.drafting.inputs import REGIME
 from securefed.rul.drafting.sites import Site
@@ -103,11 +104,13 @@ def long_format(tables: Sequence[Sheet], asset: str, given: Given) -> tuple[str,
         if found is None or (not given.long and ("" in found[1] or survey.assets.holds_constant(found[0]))):
             continue
         sensors = Groups.of(survey.asset * len(found[1]) + found[0])
-        clocks = (
-            [survey.find(given.time)]
-            if given.time
-            else [own.name for own in clocks_of(survey, sensors) if own.is_good]
-        )
+        clocks = [
+            own.name
+            for own in clocks_of(survey, sensors)
+            if own.is_distinct and (key(own.name) == key(given.time) if given.time else own.is_good)
+        ]
+        if given.long and given.time:
+            clocks = [given.time]
         if given.long and clocks:
             return clocks[0], given.long[0], given.long[1]
         values = [
@@ -123,7 +126,8 @@ def long_format(tables: Sequence[Sheet], asset: str, given: Given) -> tuple[str,
         if np.mean(np.equal(*in_time.pairs(survey.numbers[clocks[0]]))) > 0.2:
             return clocks[0], name, values[0]
         is_regime = is_named(name, REGIME) or key(name) in map(key, given.regime)
-        if not is_regime and np.mean(np.not_equal(*in_time.pairs(found[0]))) > 0.2:
+        is_state = bool(FAILURE_WORDS & set(map(label_key, found[1])))
+        if not (is_regime or is_state) and np.mean(np.not_equal(*in_time.pairs(found[0]))) > 0.2:
             raise survey.doubt(
                 name,
                 f"may name the sensor whose reading is in {values[0]!r}: give --long '{name},{values[0]}', "

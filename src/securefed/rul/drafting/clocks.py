@@ -73,7 +73,7 @@ def clocks_of(survey: Survey, groups: Groups) -> list[Clock]:
         lowest, highest = groups.reduce(np.fmin, values), groups.reduce(np.fmax, values)
         if not tells and not highest.any():  # a countdown, with the sign turned
             continue
-        if rising < MOSTLY:
+        if rising < 1:
             owner = np.empty(len(values), np.int64)
             owner[groups.order] = np.append(0, groups.is_last[:-1].cumsum())
             before, after = Groups.of(owner, values).pairs(values)
@@ -203,6 +203,8 @@ def time_is_age(time: str, fleets: Mapping[str, Sequence[Asset]], scales: Mappin
     early = EARLY * np.median(lengths)
     if np.ptp(starts) <= early or not 0 <= starts.min() <= 10 * lengths.max():
         return False
+    if is_named(time, rf"(\w+ )?age{_UNIT}"):
+        return True
     # On a calendar the lengths of the failed assets' records are alike, and by age their ends are.
     if (failed := failed > 0).sum() >= FEWEST_FAILURES:
         of_lengths, of_ends = lengths[failed].std(), (starts + lengths)[failed].std()

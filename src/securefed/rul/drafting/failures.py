@@ -70,7 +70,9 @@ def _suspect(survey: Survey, in_time: Groups, name: str) -> Suspect | None:
         )
     if doubtful.is_final or is_named(name, FAILED):
         return doubtful
-    if len(values) < 2 or name in survey.dates or not (is_text or is_standard):
+    if name in survey.dates:
+        return Suspect(name, is_final=True) if is_constant and "" in values else None
+    if len(values) < 2 or not (is_text or is_standard):
         return None
     if is_constant:
         return doubtful if len(values) <= 3 or "" in values else None

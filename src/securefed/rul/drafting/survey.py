@@ -102,6 +102,7 @@ class Survey:
                 self.numbers[name] = np.concatenate(read_each(self.tables, partial(_dates, name=name)))
             except InputError as error:  # It matters only if the column may be the time.
                 self._faults[name] = error
+        self.numbers = {name: self.numbers[name] for name in self.names if name in self.numbers}
 
     def _first_filled(self, name: str) -> Sheet | None:
         return next(

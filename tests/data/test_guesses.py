@@ -1,0 +1,186 @@
+"""`init` decides from the values, and stops with an option where they leave doubt."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from plants import plant, write_plant
+
+import securefed
+from securefed.cli.main import execute
+from securefed.errors import InputError
+from securefed.rul.data.federations import load_federation
+
+START = pd.Timestamp("2024-01-01")
+
+
+def site(seed):
+    """`n`, `t` and `life` help to build other columns, and are not written.
+
+    Assets 0 to 3 are those that fail.
+    """
+    random, lives = np.random.default_rng(seed), 40 + 3 * np.arange(9)
+    rows = pd.DataFrame(
+        [(n, t, life) for n, life in enumerate(lives) for t in range(1, life + 1)], columns=["n", "t", "life"]
+    )
+    return rows.assign(unit=f"s{seed}-" + rows["n"].astype(str), temp=random.normal(size=len(rows)).round(3))
+
+
+def last(rows):
+    return (rows["t"] == rows["life"]) & (rows["n"] < 4)
+
+
+def cycle(rows):
+    return rows["t"]
+
+
+def date(days):
+    return START + pd.to_timedelta(days, "D")
+
+
+@pytest.fixture
+def draft(tmp_path):
+    def drafted(columns, change=lambda rows, seed: rows, **options):
+        for seed in range(3):
+            rows = change(site(seed).assign(**columns), seed)
+            rows.drop(columns=["n", "t", "life"]).to_csv(tmp_path / f"{'abc'[seed]}.csv", index=False)
+        (tmp_path / "plan.toml").unlink(missing_ok=True)
+        return securefed.draft_plan(
+            sorted(tmp_path.glob("*.csv")), tmp_path / "plan.toml", **options
+        ).plan.data
+
+    drafted.fleet = lambda name="a": load_federation(tmp_path / "plan.toml").fleets[name].train
+    return drafted
+
+
+@pytest.mark.parametrize(
+    "decoy",
+    [
+        {"Discharge Time (s)": lambda rows: 3000 - 9 * rows["t"] + rows["temp"]},
+        {"charge time": lambda rows: 3000 + 9 * rows["t"] + rows["temp"]},
+        {"date": lambda rows: date(rows["n"])},
+        {"index": lambda rows: rows.index},
+    ],
+)
+@pytest.mark.parametrize("name", ["Cycle_Index", "k"])
+def test_the_time_is_the_column_that_counts_up(draft, decoy, name):
+    assert draft(decoy | {name: cycle}).time == name
+
+
+@pytest.mark.parametrize(
+    "order", [lambda rows, _: rows[::-1], lambda rows, _: rows.sample(frac=1, random_state=0)]
+)
+def test_rows_may_come_in_any_order(draft, order):
+    assert draft({"cycle": cycle}, order).time == "cycle"
+
+
+def test_a_duration_alone_is_no_time(draft):
+    columns = {"Time (s)": lambda rows: 3000 - 9 * rows["t"] + rows["temp"]}
+    with pytest.raises(InputError, match="--time, or --count-rows"):
+        draft(columns)
+    assert draft(columns, count_rows=True).features == ("temp", "Time (s)")
+    assert draft.fleet()[0].life == 39
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        lambda rows: last(rows).astype(int),
+        lambda rows: ~last(rows),
+        lambda rows: last(rows).map({True: "x", False: ""}),
+        lambda rows: last(rows).map({True: "defekt", False: "läuft"}),
+        lambda rows: last(rows).map({True: 2, False: 1}),
+        lambda rows: np.where(rows["n"] < 4, "Failed", "in service"),
+        lambda rows: np.where(last(rows), "BROKEN", np.where(rows["t"] % 7, "normal", "idle")),
+    ],
+)
+def test_a_failure_mark_is_found_under_any_name(draft, marks):
+    assert draft({"cycle": cycle, "zustand": marks}).features == ("temp",)
+    assert [asset.failed for asset in draft.fleet()] == [True] * 4 + [False] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "marks", "option"),
+    [
+        ("kaputt", lambda rows: (rows["n"] < 4).astype(int), "kaputt"),
+        ("fate", lambda rows: np.where(rows["n"] < 4, "dead", "alive"), "fate=dead"),
+        ("censored", lambda rows: (rows["n"] >= 4).astype(int), "censored=0"),
+        ("cause", lambda rows: np.where(last(rows), np.where(rows["n"] % 2, "seal", "shaft"), ""), "cause!="),
+        ("scrapped", lambda rows: date(rows["life"]).where(rows["n"] < 4), "scrapped!="),
+    ],
+)
+def test_a_column_that_may_hold_outcomes_stops_it(draft, name, marks, option):
+    with pytest.raises(InputError, match=rf"'{name}' may mark .* --failed .* --ends-in-failure"):
+        draft({"cycle": cycle, name: marks})
+    draft({"cycle": cycle, name: marks}, failed=option)
+    assert [asset.failed for asset in draft.fleet()] == [True] * 4 + [False] * 5
+
+
+def test_attributes_and_switches_are_inputs_and_outcomes_are_not(draft):
+    columns = {"cycle": cycle, "rating": lambda rows: 1 + rows["n"] % 2, "valve": lambda rows: rows["t"] % 2}
+    assert draft(columns).features == ("rating", "temp", "valve")
+    columns |= {"failed": last, "make": lambda rows: np.where(rows["n"] % 2, "A", "B")}
+    data = draft(columns | {"cause": lambda rows: np.where(rows["n"] < 4, "wear", "open")})
+    assert data.categories == {"make": ("A", "B")}
+
+
+def test_records_that_end_together_did_not_all_fail(draft):
+    with pytest.raises(InputError, match="end at their site's last time"):
+        draft({"date": lambda rows: date(rows["t"] - rows["life"] * (rows["n"] > 3) - 99 * (rows["n"] <= 3))})
+
+
+def test_another_unit_of_time_stops_it(draft):
+    def in_minutes(rows, seed):
+        return rows.assign(hours=rows["hours"] * (60 if seed == 1 else 1))
+
+    with pytest.raises(InputError, match="--time-scale 'b="):
+        draft({"hours": cycle}, in_minutes)
+    assert draft({"hours": cycle}, in_minutes, time_scale={"b": 1 / 60}).horizon == 40
+    assert draft.fleet("b")[0].life == pytest.approx(39)
+
+
+def test_an_age_is_told_from_a_calendar(draft):
+    assert draft({"cycle": cycle}).age is None
+    assert draft({"cycle": cycle}, lambda rows, _: rows[rows["t"] > 35 * (rows["n"] % 2)]).age == "cycle"
+    assert draft({"cycle": lambda rows: rows["t"] + 50 * rows["n"]}).age is None
+    data = draft({"date": lambda rows: date(rows["t"]), "age": lambda rows: rows["t"] + 9 * rows["n"]})
+    assert (data.age, data.time_unit) == ("age", "days")
+
+
+def test_spans_and_changes_are_found(draft):
+    data = draft({"von": lambda rows: rows["t"] ** 2, "bis": lambda rows: (rows["t"] + 1) ** 2, "f": last})
+    assert (data.time, data.stop, data.features) == ("von", "bis", ("temp",))
+    changes = {"date": lambda rows: date(rows["t"] ** 1.5), "up": lambda rows: rows["t"] // 2, "failed": last}
+    assert draft(changes | {"temp": lambda rows: (rows["t"] + 1) // 2}).changes_only
+    assert {asset.life for asset in draft.fleet() if not asset.failed} == {24 * 511}
+
+
+def test_a_sensor_that_a_site_lacks_stays(draft):
+    data = draft({"cycle": cycle, "oil": 1.5}, lambda rows, seed: rows.drop(columns=["oil"] * (seed == 0)))
+    assert (data.features, data.optional) == (("oil", "temp"), ("oil",))
+
+
+def test_sensors_at_their_own_times_may_be_long_format(draft):
+    columns = {"time": cycle, "tag": lambda rows: np.where(rows["t"] % 2, "oil", "air")}
+    with pytest.raises(InputError, match="--long 'tag,temp'"):
+        draft(columns)
+    assert draft(columns, long=["tag", "temp"]).features == ("air", "oil")
+
+
+def test_the_command_finds_or_is_given_the_other_tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate("abc"):
+        tables = plant(seed, machines=4)
+        tables["failures"] = tables["failures"].rename(columns={"machine": "Anlage", "date": "Ausfall"})
+        write_plant(name, tables)
+    assert execute(["init", "a", "b", "c", "--out", "found.toml"]) == 0
+    options = (
+        "--failures failures.csv --repairs maintenance.csv --events errors.csv --attributes machines.csv"
+    )
+    assert execute(["init", *(f"{name}/telemetry.csv" for name in "abc"), *options.split()]) == 0
+    found, told = (load_federation(name) for name in ("found.toml", "plan.toml"))
+    assert (found.plan.data, found.plan.clients) == (told.plan.data, told.plan.clients)
+    assert (found.plan.data.events, found.plan.data.features) == (
+        {"code": ("E1", "E2")},
+        ("heat", "hum", "power"),
+    )
+    assert sum(asset.failures for asset in found.fleets["c"].train) == len(tables["failures"])
