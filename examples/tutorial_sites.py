@@ -1,7 +1,7 @@
 """Lays out the tutorial's public data as sites: python examples/tutorial_sites.py DOWNLOADS
 
 DOWNLOADS holds the folders that docs/tutorial.md lists. The sites are written into the current folder. Rows
-are only shared out, and keep their columns. The machines' telemetry is simulated.
+are only shared out or cut short, and keep their columns. The machines' telemetry is simulated.
 """
 
 import sys
@@ -21,6 +21,9 @@ def cells(downloads):
     with tarfile.open(downloads / "batteries-severson" / "cells.tar.xz") as archive:
         archive.extractall(filter="data")
     Path("MIT data").rename("cells")
+    Path("cells-today").mkdir()
+    for path in Path("cells", "2018-04-12").iterdir():
+        pd.read_csv(path, dtype=str, nrows=700).to_csv(Path("cells-today", path.name), index=False)
 
 
 def drives(downloads):

@@ -105,6 +105,13 @@ def test_a_failure_mark_is_found_under_any_name(draft, marks):
         ("fate", lambda rows: np.where(rows["n"] < 4, "dead", "alive"), "fate=dead"),
         ("censored", lambda rows: (rows["n"] >= 4).astype(int), "censored=0"),
         ("cause", lambda rows: np.where(last(rows), np.where(rows["n"] % 2, "seal", "shaft"), ""), "cause!="),
+        ("y", lambda rows: 1 + (rows["n"] < 4), "y=2"),
+        ("t_end", lambda rows: rows["life"].where(rows["n"] < 4), "t_end!="),
+        (
+            "result",
+            lambda rows: np.where(last(rows), np.where(rows["n"] % 2, "failed", "burnt"), "ok"),
+            "result!=ok",
+        ),
         ("scrapped", lambda rows: date(rows["life"]).where(rows["n"] < 4), "scrapped!="),
     ],
 )
@@ -116,7 +123,7 @@ def test_a_column_that_may_hold_outcomes_stops_it(draft, name, marks, option):
 
 
 def test_attributes_and_switches_are_inputs_and_outcomes_are_not(draft):
-    columns = {"cycle": cycle, "rating": lambda rows: 1 + rows["n"] % 2, "valve": lambda rows: rows["t"] % 2}
+    columns = {"cycle": cycle, "rating": lambda rows: 10 + rows["n"] % 2, "valve": lambda rows: rows["t"] % 2}
     assert draft(columns).features == ("rating", "temp", "valve")
     columns |= {"failed": last, "make": lambda rows: np.where(rows["n"] % 2, "A", "B")}
     data = draft(columns | {"cause": lambda rows: np.where(rows["n"] < 4, "wear", "open")})
@@ -184,3 +191,70 @@ def test_the_command_finds_or_is_given_the_other_tables(tmp_path, monkeypatch):
         ("heat", "hum", "power"),
     )
     assert sum(asset.failures for asset in found.fleets["c"].train) == len(tables["failures"])
+
+
+def test_a_mark_on_the_assets_that_look_sound_may_be_censoring(draft):
+    def worn(rows):
+        return rows["temp"] + 20 * rows["t"] / rows["life"] * (rows["n"] >= 4)
+
+    with pytest.raises(InputError, match="'zensiert' may mark"):
+        draft({"cycle": cycle, "zensiert": last, "temp": worn})
+
+
+def test_a_countdown_is_not_taken_for_the_time(draft):
+    with pytest.raises(InputError, match="'hours' may be the time"):
+        draft({"hours": lambda rows: rows["life"] - rows["t"]})
+
+
+def test_repairs_among_the_readings_stop_it_and_then_censor_lives(draft):
+    columns = {
+        "cycle": cycle,
+        "event": lambda rows: np.select([last(rows), rows["t"] == 9], ["failure", "replaced"], ""),
+    }
+    with pytest.raises(InputError, match="--repaired 'event=replaced'"):
+        draft(columns)
+    draft(columns, repaired="event=replaced")
+    assert [(life.life, life.failed) for life in draft.fleet()[0].lives] == [(8, False), (31, True)]
+
+
+def test_a_date_and_a_time_of_day_are_joined(draft):
+    columns = {
+        "Date": lambda rows: date(rows["t"] // 4),
+        "Time": lambda rows: (6 * (rows["t"] % 4)).astype(str) + ":30",
+    }
+    assert draft(columns).features == ("temp",)
+    assert draft.fleet()[0].age[:3].tolist() == [0, 6, 12]
+
+
+@pytest.mark.parametrize("column", ["turbine_id", "Anlage"])
+def test_a_machine_with_a_file_for_each_run_stays_one_privacy_unit(tmp_path, column):
+    (folder := tmp_path / "runs").mkdir()
+    for number, rows in site(0).groupby("n"):
+        run = {column: f"M{number % 3}", "date": date(100 * number + rows["t"]), "temp": rows["temp"]}
+        pd.DataFrame(run | {"failed": rows["t"] == rows["life"]}).to_csv(
+            folder / f"{number}.csv", index=False
+        )
+    if column == "Anlage":
+        with pytest.raises(InputError, match="--asset 'Anlage'"):
+            securefed.draft_plan([folder], tmp_path / "plan.toml")
+    securefed.draft_plan([folder], tmp_path / "plan.toml", asset=column if column == "Anlage" else None)
+    assert [asset.failures for asset in load_federation(tmp_path / "plan.toml").fleets["runs"].train] == [
+        3
+    ] * 3
+
+
+def test_one_log_may_hold_failures_and_repairs_and_be_a_sheet(tmp_path):
+    tables, path, out = plant(0), tmp_path / "plant.xlsx", tmp_path / "plan.toml"
+    log = pd.concat(
+        [tables["failures"].assign(part="breakdown"), tables["repairs"].assign(part="preventive")]
+    )
+    with pd.ExcelWriter(path) as book:
+        tables["train"][:900].to_excel(book, sheet_name="Telemetry", index=False)
+        log.to_excel(book, sheet_name="Failures", index=False)
+    with pytest.raises(InputError, match="'part' may say which rows are failures"):
+        securefed.draft_plan([path], out)
+    log.to_csv(tmp_path / "log.csv", index=False)
+    securefed.draft_plan([path], out, failed="part=breakdown", repairs=tmp_path / "log.csv")
+    first = load_federation(out).fleets["plant"].train[0]
+    own = log[log["machine"] == first.name].sort_values("date")
+    assert [life.failed for life in first.lives][: len(own)] == list(own["part"] == "breakdown")

@@ -196,3 +196,47 @@ def test_a_machine_depends_on_no_other_and_on_nothing_later(seed, days):
     for column in ("age", "sensors", "context", "life_number"):
         np.testing.assert_array_equal(getattr(alone, column), getattr(whole.until(days), column))
     assert Asset.of_lives(whole.lives).earlier == whole.earlier
+
+
+def test_a_log_with_only_days_ends_a_life_with_that_days_readings():
+    frame = rows(pd.date_range("2024-03-01 02:00", periods=8, freq="12h"))
+    options = {"time_unit": "hours", "beside": {"failures": log("2024-03-02"), "repairs": log("2024-03-02")}}
+    with pytest.raises(InputError, match="whole_days"):
+        read(frame, **options)
+    found = lives(frame, form=Form(whole_days=("failures", "repairs")), **options)
+    assert found == [(0, 36, 4, True), (pytest.approx(2), pytest.approx(38), 4, False)]
+    with pytest.raises(InputError, match="both give time zones"):
+        read(frame, time_unit="hours", beside={"failures": log("2024-03-02 14:00+01:00")})
+
+
+def test_the_last_span_may_be_open():
+    assert lives(rows([0, 5], stop=[5, nan], f=0), stop="stop", failed="f") == [(0, 5, 2, False)]
+
+
+def test_what_another_asset_has_is_refused_or_changes_nothing():
+    both = pd.concat([rows(unit="01"), rows(unit="10")])
+    failures = log(8, 8, unit=[1, 10], part=["seal", "a remark\nof two lines"])
+    assets, _ = read(both, beside={"failures": failures}, component="seal")
+    assert [asset.failed for asset in assets] == [True, False]
+    with pytest.raises(InputError, match="cannot tell the assets"):
+        read(pd.concat([both, rows(unit="010")]), beside={"failures": failures})
+    with pytest.raises(InputError, match="its form says 'month-first'"):
+        read(
+            rows(["01/02/2024", "13/02/2024"]),
+            form=Form(dates="month-first"),
+            time_unit="days",
+            ends_in_failure=True,
+        )
+    assert lives(rows(load=["low"] * 7 + ["max"]), ends_in_failure=True) == [(0, 7, 8, True)]
+
+
+def test_predict_ignores_planned_repairs_and_refuses_tables_of_other_assets():
+    options = {"role": "predict", "time_unit": "days"}
+    for day, has_ended in (("2024-03-09", True), ("2030-01-01", False)):
+        assert read(rows(DAYS), beside={"repairs": log(day)}, **options)[0][0].ended_later == has_ended
+    with pytest.raises(InputError, match="no row names an asset"):
+        read(
+            pd.concat([rows(DAYS, unit=name) for name in "bcdef"]),
+            beside={"repairs": log("2024-03-02")},
+            **options,
+        )

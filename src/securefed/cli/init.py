@@ -41,6 +41,9 @@ def init(
         str | None,
         _option("The column that marks failures, or as in status=broken or 'capacity<=0.9'.", FAILURES),
     ] = None,
+    repaired: Annotated[
+        str | None, _option("The column that marks repairs, or as in action=replaced.", FAILURES)
+    ] = None,
     ends_in_failure: Annotated[
         bool, _option("Every asset fails on its last row.", FAILURES, "--ends-in-failure")
     ] = False,

@@ -6,6 +6,7 @@ owner, and decides nothing that is sent.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -107,12 +108,14 @@ def other_time_unit(fleets: Mapping[str, Sequence[Asset]], settled: Collection[s
         is_stretched = 1 / 2 < steps[name] / steps[usual] / ratio < 2
         is_settled = name in settled or (len(lengths) == 2 and usual in settled)
         if not 1 / OTHER_UNIT < ratio < OTHER_UNIT and (is_apart or is_stretched) and not is_settled:
+            usual_factors = np.array([1 / 3600, 1 / 1000, 1 / 60, 1 / 24, 1 / 7, 7, 24, 60, 1000, 3600])
+            factor = Fraction(
+                usual_factors[np.abs(np.log(usual_factors * ratio)).argmin()]
+            ).limit_denominator(3600)
             return (
-                f"a typical record lasts {_rough(own[1])} at {name!r} and {_rough(theirs[1])} at "
-                f"{usual!r}, so their "
-                f"units of time may differ: give one step of {name!r} in the other's unit, "
-                "or 1 if they are the "
-                f"same, as in --time-scale '{name}=1/60' or as time_scale in its form"
+                f"a typical record lasts {_rough(own[1])} at {name!r} and {_rough(theirs[1])} at {usual!r}, "
+                f"so their units of time may differ: give one step of {name!r} in the other's unit, as in "
+                f"--time-scale '{name}={factor}' or as time_scale in its form. It is 1 if they are the same"
             )
     return None
 

@@ -32,7 +32,7 @@ class Asset:
     sampled: NDArray[np.bool_] | None = None  # the rows on which errors such as RMSE are taken, if not all
     context: NDArray[np.float32] | None = None  # categories and events, if the plan has any
     earlier: tuple[tuple[int, bool], ...] = ()  # where each life but the last ends, and if it failed
-    ended_later: bool = False  # a side table has a failure or a repair at or after the last row
+    ended_later: bool = False  # it was repaired, or a side table has a failure, at or after the last row
 
     @classmethod
     def of_lives(cls, lives: Sequence[Asset]) -> Asset:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import tomli_w
 from pydantic import Field, ValidationInfo, field_validator
@@ -19,7 +19,27 @@ from securefed.rul.training import OWN, SETTINGS_OF_MODEL, Training, foreign_set
 Reference = tuple[Annotated[float, Field(ge=-1e100, le=1e100)], Annotated[float, Field(gt=0, le=1e100)]]
 # The different values of a column that a model tells apart
 Labels = Annotated[tuple[str, ...], Field(max_length=100)]
+NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 CONDITION = re.compile(r"\s*(<=|>=|!=|<|>|=)\s*(.*?)\s*")
+
+
+def split_condition(text: str | None) -> tuple[str, str] | None:
+    """The sign and the value in a condition such as "<= 0.9"."""
+    return (match[1], match[2]) if (match := CONDITION.fullmatch(text or "")) else None
+
+
+class Mark(NamedTuple):
+    """The `column` that marks failures or repairs, and the `condition` under which it does, if yes
+    does not.
+    """
+
+    column: str
+    condition: tuple[str, str] | None
+
+    @property
+    def is_limit(self) -> bool:
+        """Whether the column is a sensor, whose last reading tells if an asset has failed."""
+        return self.condition is not None and self.condition[0][0] in "<>"
 
 
 class Data(Table):
@@ -43,6 +63,8 @@ class Data(Table):
     credit: str | None = None
     reference: dict[str, Reference | tuple[Reference, ...]] | None = None  # by sensor, or by regime too
     failed_when: str | None = None  # a condition on the column `failed`, such as "<= 0.9" or "= broken"
+    repaired: str | None = Field(default=None, min_length=1)  # the column that marks repairs
+    repaired_when: str | None = None
     downtime: bool | None = None  # rows that are marked after a failure's own row are time out of service
     component: str | None = Field(default=None, min_length=1)  # the one whose failures and repairs count
     age: str | None = Field(default=None, min_length=1)
@@ -65,29 +87,36 @@ class Data(Table):
         return bool(self.stop or self.changes_only)
 
     @property
-    def condition(self) -> tuple[str, str] | None:
-        """The sign and the value in `failed_when`."""
-        match = CONDITION.fullmatch(self.failed_when or "")
-        return (match[1], match[2]) if match else None
+    def marks(self) -> dict[str, Mark]:
+        """The columns whose values mark "failures" and "repairs", if there are any."""
+        found = {
+            "failures": Mark(self.failed or "", split_condition(self.failed_when)),
+            "repairs": Mark(self.repaired or "", split_condition(self.repaired_when)),
+        }
+        return {side: mark for side, mark in found.items() if mark.column and not mark.is_limit}
 
     @property
-    def fails_at_limit(self) -> bool:
-        """Whether `failed` is a sensor, whose last reading tells if an asset has failed."""
-        return self.condition is not None and self.condition[0][0] in "<>"
+    def limit(self) -> Mark | None:
+        """The sensor whose last reading tells if an asset has failed, if one does."""
+        mark = Mark(self.failed or "", split_condition(self.failed_when))
+        return mark if mark.is_limit else None
 
-    @field_validator("failed_when")
+    @field_validator("failed_when", "repaired_when")
     @classmethod
-    def _check_condition(cls, condition: str | None, info: ValidationInfo) -> Any:
-        if condition is None:
+    def _check_condition(cls, text: str | None, info: ValidationInfo) -> Any:
+        if text is None:
             return None
-        if not info.data.get("failed"):
-            raise ValueError("it needs a column in data.failed")
-        match = CONDITION.fullmatch(condition)
-        if not match or (
-            match[1][0] in "<>" and not re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", match[2])
+        part = str(info.field_name).removesuffix("_when")
+        if not info.data.get(part):
+            raise ValueError(f"it needs a column in data.{part}")
+        mark = Mark(part, split_condition(text))
+        if not mark.condition or (
+            mark.is_limit and not (part == "failed" and NUMBER.fullmatch(mark.condition[1]))
         ):
-            raise ValueError('give "= value, ...", "!= value, ..." or a limit such as "<= 0.95"')
-        return condition
+            raise ValueError(
+                'give "= value, ..." or "!= value, ...", or for failures a limit such as "<= 0.95"'
+            )
+        return text
 
     @field_validator("bins")
     @classmethod

@@ -11,6 +11,7 @@ type SideTable = Literal["failures", "repairs", "attributes", "events"]
 
 SIDE_TABLES: tuple[SideTable, ...] = ("failures", "repairs", "attributes", "events")
 DAY_FIRST, MONTH_FIRST, NO_DATES = "day-first", "month-first", "none"
+ISO_WEEKS = "%G%V"  # which `strptime` takes only with a day of the week
 
 
 class Form(Table):
@@ -23,12 +24,14 @@ class Form(Table):
     missing: tuple[float | str, ...] | None = Field(default=None, max_length=100)
     time_scale: float | None = Field(default=None, ge=1e-12, le=1e12)
     until: NaiveDatetime | None = None
+    clock: str | None = None  # the column with the time of day, where the time column has only the date
+    whole_days: tuple[Literal["failures", "repairs"], ...] | None = None  # tables that give only the day
     rename: dict[Literal["train"] | SideTable, dict[str, str]] | None = None
 
     @field_validator("dates")
     @classmethod
     def _check_dates(cls, dates: str | None) -> str | None:
-        if dates not in (None, DAY_FIRST, MONTH_FIRST, NO_DATES):
+        if dates not in (None, DAY_FIRST, MONTH_FIRST, NO_DATES, ISO_WEEKS):
             try:
                 is_pattern = datetime.strptime(datetime(2024, 12, 1).strftime(dates), dates).year == 2024
             except ValueError:

@@ -59,6 +59,7 @@ def read_records(
     `listed` says whether the plan itself lists the features. Errors call DataFrames those of `owner`.
     """
     beside, spelling = beside or {}, spelling or Spelling()
+    spelling.is_binding = role == "train"
     _check_plan(data, role, "failures" in beside)
     if data.time_unit and spelling.form.time_scale not in (None, 1):
         raise InputError("form.time_scale is for a time column of numbers, and the plan has timestamps")
@@ -71,7 +72,7 @@ def read_records(
         if side in beside
     }
     kind = {"train": "training ", "test": "test ", "predict": ""}[role]
-    readings = tables(source, wanted, spelling, title=f"{owner} {kind}DataFrame")
+    readings = tables(source, wanted, spelling, title=f"{owner} {kind}DataFrame", without=beside.values())
     return Records(
         readings, sides, data, role, spelling, listed=bool(data.features) if listed is None else listed
     )
@@ -179,7 +180,8 @@ def _check_plan(data: Data, role: Role, has_failures_table: bool) -> None:
     if stray := set(data.optional or ()) - set(data.features):
         raise InputError(f"data.optional: {min(stray)!r} is not in data.features")
     parts = {"asset": [data.asset], "time": [data.time], "stop": [data.stop or ""]}
-    parts |= {"failed": ["" if data.fails_at_limit else data.failed or ""]}
+    parts |= {"failed": ["" if data.limit else data.failed or ""]}
+    parts |= {"repaired": ["" if data.repaired == data.failed else data.repaired or ""]}
     parts |= {"age": ["" if data.age == data.time else data.age or ""]}
     parts |= {"categories": list(data.categories or ()), "events": list(data.events or ())}
     # A measured setting may serve both as a regime and as a feature.

@@ -159,8 +159,7 @@ def _decimal_mark(table: Sheet, unsure: Sequence[str], names: Sequence[str]) -> 
             point += int((with_point > with_comma).sum())
             comma += int((with_comma > with_point).sum())
         if point or comma:
-            table.spelling.shown["decimal"].add(mark := "," if comma > point else ".")
-            return mark
+            return table.spelling.show("decimal", "," if comma > point else ".", table.source)
     if settled := table.spelling.settled("decimal"):
         return settled
     for name in unsure:
@@ -214,6 +213,16 @@ def few_labels(table: Sheet, name: str, most: int) -> tuple[NDArray[np.int64], l
         return labels(table, name)
     except InputError, pa.ArrowException:
         return None
+
+
+def holds(table: Sheet, name: str, label: str) -> NDArray[np.bool_]:
+    """Which cells hold this `label`. Any other text may stand in the column."""
+    column = table[name]
+    if not (is_text(column) or _is_numeric(column)):
+        return np.zeros(len(column), bool)
+    distinct = pc.unique(column)
+    fits = [label_key(str(value)) == label_key(label) for value in distinct.to_pylist()]
+    return np.array(fits, bool)[np.asarray(pc.index_in(column, distinct))]
 
 
 def flags(table: Sheet, name: str) -> NDArray[np.bool_]:

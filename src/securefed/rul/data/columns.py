@@ -13,10 +13,11 @@ from securefed.rul.data.names import label_key
 from securefed.rul.data.regimes import label_hashes
 from securefed.rul.data.table import Sheet
 from securefed.rul.data.timestamps import holds_timestamps, timestamps
-from securefed.rul.plan import Data
+from securefed.rul.plan import Data, Mark
 
 MAX_REGIME_LABELS = 100
 BLANK, UNLISTED = -1, -2  # in place of a label's index
+MARKS = {"failures": " failures", "repairs": " repairs"}  # among columns, whose names have no such space
 LIMITS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 type Columns = dict[str, NDArray[Any]]
@@ -24,7 +25,7 @@ type Columns = dict[str, NDArray[Any]]
 
 def input_columns(data: Data) -> list[str]:
     """The columns that describe an asset at a time. Each may stand among the readings or the attributes."""
-    limit = [data.failed] if data.failed and data.fails_at_limit else []
+    limit = [data.limit.column] if data.limit else []
     age = [data.age] if data.age and data.age != data.time else []
     return list(dict.fromkeys([*data.features, *data.regime, *(data.categories or ()), *limit, *age]))
 
@@ -71,13 +72,12 @@ def listed_labels(table: Sheet, name: str, listed: Sequence[str]) -> NDArray[np.
     return np.array([places.get(label_key(text), UNLISTED) for text in texts], np.int8)[codes]
 
 
-def failure_marks(table: Sheet, data: Data) -> NDArray[np.bool_]:
-    """Where the plan's column `failed` says so, in words or by its `failed_when`. A gap says no."""
-    assert data.failed
-    if not data.condition:
-        return cells.flags(table, data.failed)
-    sign, values = data.condition
-    places = listed_labels(table, data.failed, [value for value in values.split(",") if value.strip()])
+def marks(table: Sheet, mark: Mark) -> NDArray[np.bool_]:
+    """Where a column says so, in words or by its condition. A gap says no."""
+    if not mark.condition:
+        return cells.flags(table, mark.column)
+    sign, values = mark.condition
+    places = listed_labels(table, mark.column, [value for value in values.split(",") if value.strip()])
     return places >= 0 if sign == "=" else places == UNLISTED
 
 

@@ -37,7 +37,12 @@ def read_current(
         source = _readings_in(Path(source), sites)
         sites = [site for site in sites if site.train == source.name] or sites
         for side in SIDE_TABLES:
-            paths = {source.parent / name for site in sites if (name := getattr(site, side))}
+            names = {getattr(site, side) for site in sites} - {None, ""}
+            paths = {place / name for name in names for place in (source, source.parent)}
+            if any(
+                getattr(site, side) == site.train for site in sites if site.train
+            ):  # sheets of one workbook
+                paths = {source}
             if side not in beside and len(found := [path for path in paths if path.exists()]) == 1:
                 beside[side] = found[0]
                 notes.append(f"took the {side} from {found[0]}")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.rul.data.columns import LIMITS
-from securefed.rul.data.lives import Clock, End, Span, Times, life_in, marked_failures, spans
+from securefed.rul.data.columns import LIMITS, MARKS
+from securefed.rul.data.lives import Clock, End, Span, Times, life_in, marked_ends, spans
 from securefed.rul.data.names import LABEL
-from securefed.rul.data.records import MARKS, Records
+from securefed.rul.data.records import Records
 from securefed.rul.data.timestamps import MICROSECONDS
 from securefed.rul.features.readings import SILENCE
 from securefed.rul.fleet import Asset, lives_of
@@ -26,13 +26,16 @@ class Histories:
         data, columns, form = records.data, records.columns, records.spelling.form
         self.stamps = _whole_if_possible(columns[data.time])
         self._unit, self._scale = MICROSECONDS[data.time_unit or "seconds"], form.time_scale or 1.0
-        self._limited = columns[data.failed] if data.failed and data.fails_at_limit else None
+        self._limited = columns[data.limit.column] if data.limit else None
         self._until = None
         if form.until and data.time_unit and data.changes_only:
             self._until = self.stamps.max() if records.role == "predict" else np.datetime64(form.until, "us")
-        self._too_late = 0
+        self._newest = self.stamps.max(keepdims=True)
+        self._too_late = self._unseen = 0
         if data.stop:
             stops, is_last = columns[data.stop], np.isin(np.arange(1, len(self.stamps) + 1), records.starts)
+            records.refuse(np.isnan(stops) & ~is_last, data.stop, "has no stop, though a later row follows")
+            self._stops = stops = np.where(np.isnan(stops), self.stamps, stops)  # The last row may be open.
             records.refuse(stops < self.stamps, data.stop, f"stops before its {data.time!r}")
             records.refuse(
                 (stops > np.roll(self.stamps, -1)) & ~is_last, data.stop, "stops after its next row starts"
@@ -48,36 +51,38 @@ class Histories:
         """
         records, data, clock, times = self._records, self._data, self.clock(asset), record.age
         rows = slice(*records.starts[asset : asset + 2])
-        stops = clock.since_first(records.columns[data.stop][rows]) if data.stop else times
+        stops = clock.since_first(self._stops[rows]) if data.stop else times
         watched = stops[-1]
         if self._until is not None:
             watched = max(watched, clock.since_first(np.array([self._until]))[0])
-        ends = self._marked(rows, stops) + self._logged(asset, times, watched)
+        ends = self._marked(rows, stops) + self._logged(asset, record, watched)
         first_life = slice(
             rows.start, rows.start + min((end.rows for end in ends if end.rows), default=len(times))
         )
         birth = -self._first_age(first_life, clock, times) if data.age else 0.0
         since = max((end.time for end in ends if not end.rows), default=-np.inf)
-        for span in spans(times, ends, birth, watched):
+        found = list(spans(times, ends, birth, watched))
+        if records.ends:
+            logged = {end.time for end in ends if end.rows and end.is_logged and not end.is_repair}
+            self._unseen += len(logged - {span.end for span in found if span.failed})
+        for span in found:
             life = life_in(record, span, clock, rows_hold=data.rows_hold)
             yield self._labelled(life, span, rows.start + span.stop - 1), span.birth, since
             since = span.end
 
     def _marked(self, rows: slice, stops: Times) -> list[End]:
-        """The failures that the readings themselves show."""
-        records, data = self._records, self._data
-        at_the_end = [End(len(stops), stops[-1], False)]
-        if self._limited is not None and data.condition and records.role != "predict":
+        """The failures and the repairs that the readings themselves show."""
+        records, data, ends = self._records, self._data, []
+        has_failed = bool(data.ends_in_failure) and records.role == "train"
+        if self._limited is not None and data.limit and (condition := data.limit.condition):
             readings = self._limited[rows][~np.isnan(self._limited[rows])]
-            return (
-                at_the_end if LIMITS[data.condition[0]](readings[-1:], float(data.condition[1])).any() else []
-            )
-        if MARKS not in records.columns:
-            return at_the_end if data.ends_in_failure and records.role == "train" else []
-        if not (marks := records.columns[MARKS][rows] == 1).any():
-            return []
-        ends = marked_failures(marks, stops, each=bool(data.stop))
-        if not data.downtime and (run := next((end for end in ends if end.down), None)):
+            has_failed = LIMITS[condition[0]](readings[-1:], float(condition[1])).any()
+        if has_failed:
+            ends.append(End(len(stops), stops[-1], False))
+        for side, name in MARKS.items():
+            if name in records.columns and (marks := records.columns[name][rows] == 1).any():
+                ends += marked_ends(marks, stops, is_repair=side == "repairs", each=bool(data.stop))
+        if not data.downtime and (run := next((end for end in ends if end.down and not end.is_repair), None)):
             raise records.error(
                 rows.start + run.rows - 1,
                 str(data.failed),
@@ -86,19 +91,22 @@ class Histories:
             )
         return ends
 
-    def _logged(self, asset: int, times: Times, watched: float) -> list[End]:
+    def _logged(self, asset: int, record: Asset, watched: float) -> list[End]:
         """The failures and the repairs in the side tables."""
-        records, data, ends = self._records, self._data, []
+        records, data, clock, times, ends = self._records, self._data, self.clock(asset), record.age, []
         for side, log in records.ends.items():
             if not len(stamps := log.at(asset)[0]):
                 continue
-            when = self.clock(asset).since_first(stamps)
-            if records.role != "predict" and not (data.changes_only and self._until is None):
-                # Nobody knows how long the others lasted after their readings stop, so a late
-                # failure would bias.
-                in_time = when <= watched + max(
-                    np.diff(times).max(initial=0) * (not data.rows_hold), SILENCE * data.horizon
-                )
+            if side in (records.spelling.form.whole_days or ()) and data.time_unit:
+                stamps = _within_the_day(stamps, record.stamps, is_repair=side == "repairs")
+            when = clock.since_first(stamps)
+            if records.role == "predict" and data.time_unit:  # What lies beyond today is only planned.
+                watched = max(watched, clock.since_first(self._newest)[0])
+            if not (data.changes_only and self._until is None):
+                # Nobody knows how long the others lasted after their readings stop, so a late failure
+                # would bias.
+                longest_gap = 0 if data.rows_hold else np.diff(times).max(initial=0)
+                in_time = when <= watched + max(longest_gap, SILENCE * data.horizon)
                 self._too_late += side == "failures" and not in_time.all()
                 when = when[in_time]
             # A reading at the very moment is the old life's, unless a span or the whole record
@@ -152,7 +160,9 @@ class Histories:
         # A label is exact. Without any, the record is its own truth or bound, if something says which.
         if not np.isnan(labels).all():
             return replace(life, rul=labels * self._scale, failed=True)
-        is_marked = MARKS in records.columns and not np.isnan(records.columns[MARKS][last_row])
+        is_marked = (marks := records.columns.get(MARKS["failures"])) is not None and not np.isnan(
+            marks[last_row]
+        )
         return (
             replace(life, rul=rul)
             if is_marked or records.has_failures_table or self._limited is not None
@@ -165,6 +175,8 @@ class Histories:
             yield f"left out failures of {self._too_late:,} assets that came long after their last readings"
         if self._records.role != "train":
             return
+        if self._unseen:
+            yield f"left out {self._unseen:,} failures that had no reading since the failure or repair before"
         lives = lives_of(assets)
         if len(lives) > len(assets):
             failures = sum(life.failed for life in lives)
@@ -173,6 +185,17 @@ class Histories:
             yield f"{running:,} of {len(assets):,} assets are still running, and teach a lower bound"
         if infants := [life.name for life in lives if life.failed and life.rul[0] == 0]:
             yield f"{len(infants):,} assets fail on their first row, such as {infants[0]!r}"
+
+
+def _within_the_day(days: NDArray[Any], readings: NDArray[Any], *, is_repair: bool) -> NDArray[Any]:
+    """A repair at the end of its day, and a failure at the day's last reading, or else at the end too.
+
+    No reading of a worn asset then counts towards its next life.
+    """
+    days = days.astype("datetime64[D]")
+    ends = days + np.timedelta64(1, "D") - np.timedelta64(1, "us")
+    last = readings[np.maximum(readings.searchsorted(ends, "right") - 1, 0)]
+    return ends if is_repair else np.where(last.astype("datetime64[D]") == days, last, ends)
 
 
 def _whole_if_possible(stamps: NDArray[Any]) -> NDArray[Any]:

@@ -20,7 +20,7 @@ _SUMMARY = re.compile(
     r"((grand |sub)?totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|count|std"
     r"|summe|gesamt(summe|ergebnis)?|somme|totale|summa|totaal)\W*"
 )
-_SUBTOTAL = re.compile(r"(.+ )?(sub)?total")
+_SUBTOTAL = re.compile(r"(.+ )?((sub)?total|ergebnis)")
 
 
 def _texts(table: Sheet, row: int) -> list[str]:
@@ -65,7 +65,7 @@ def without_summary(table: Sheet) -> Sheet:
         ]
         if not labels:
             break
-        if any(_SUMMARY.fullmatch(key(text)) for text in labels):
+        if labels[0] == next(filter(None, texts)) and _SUMMARY.fullmatch(key(labels[0])):
             keep[row] = False
             table.notes.append(f"left out row {table.rows[row]} of {table.source}, which sums it up")
         elif _sums_up(table, row):
@@ -97,7 +97,7 @@ def _sums_up(table: Sheet, row: int) -> bool:
 def arranged(table: Sheet, asset: str, time: str | None) -> Sheet:
     """The table without subtotals, and with a column for each sensor if it is in its site's long format."""
     if asset in table and is_text(column := table[asset]):
-        counted = pc.value_counts(column.filter(pc.ends_with(column, "total", ignore_case=True)))
+        counted = pc.value_counts(column.filter(pc.match_substring_regex(column, "(?i)(total|ergebnis)$")))
         totals = [
             label
             for label, count in (own.values() for own in counted.to_pylist())
@@ -106,10 +106,22 @@ def arranged(table: Sheet, asset: str, time: str | None) -> Sheet:
         if totals and not (is_total := np.asarray(pc.is_in(column, pa.array(totals)))).all():
             table = table.only(~is_total)
             table.notes.append(f"left out rows of totals, such as {totals[0]!r}")
-    long = table.spelling.form.long
+    long, clock = table.spelling.form.long, table.spelling.form.clock
+    if time and clock and time in table and clock in table:
+        table = _with_clock(table, time, clock)
     if time and long and all(name in table for name in long):
         return _wide(table, [name for name in (asset, time) if name in table], *long)
     return table
+
+
+def _with_clock(table: Sheet, time: str, clock: str) -> Sheet:
+    """The table with the time of day joined to the date."""
+    days, hours = (pc.cast(table[name], pa.string()) for name in (time, clock))
+    days = pc.replace_substring_regex(days, r"[ T]00:00(:00(\.0+)?)?$", "")
+    columns = list(table.columns)
+    columns[table.place(time)] = pc.fill_null(pc.binary_join_element_wise(days, hours, " "), "")
+    del columns[place := table.place(clock)]
+    return replace(table, names=table.names[:place] + table.names[place + 1 :], columns=columns)
 
 
 def _wide(table: Sheet, keys: list[str], sensor_column: str, value_column: str) -> Sheet:

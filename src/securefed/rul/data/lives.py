@@ -56,17 +56,17 @@ class Span(NamedTuple):
     birth: float
     end: float
     failed: bool
-    is_logged: bool = False  # its end is from a side table
+    is_logged: bool = False  # it ended by a repair, or by a failure in a side table
 
 
-def marked_failures(marks: NDArray[np.bool_], times: Times, *, each: bool) -> list[End]:
-    """A failure for `each` of the `marks`, or else for each run of them. Marks on all rows mean the last."""
-    if marks.all() and not each:
-        return [End(len(marks), times[-1], False)]
+def marked_ends(marks: NDArray[np.bool_], times: Times, *, is_repair: bool, each: bool) -> list[End]:
+    """An end for `each` of the `marks`, or else for each run of them. Marks on all rows mean the last."""
     if each:
-        return [End(row + 1, times[row], False) for row in np.flatnonzero(marks).tolist()]
+        return [End(row + 1, times[row], is_repair) for row in np.flatnonzero(marks).tolist()]
+    if marks.all():
+        return [End(len(marks), times[-1], is_repair)]
     runs = np.flatnonzero(np.diff(marks, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return [End(first + 1, times[first], False, after - first - 1) for first, after in runs]
+    return [End(first + 1, times[first], is_repair, after - first - 1) for first, after in runs]
 
 
 def spans(times: Times, ends: list[End], birth: float, watched: float) -> Iterator[Span]:
@@ -85,11 +85,11 @@ def spans(times: Times, ends: list[End], birth: float, watched: float) -> Iterat
                 times[start] if born is None else born,
                 end.time,
                 not end.is_repair,
-                end.is_logged,
+                end.is_logged or end.is_repair,
             )
-            start = end.rows + end.down
+        start = max(start, end.rows + end.down)
         # Nothing says when a failed asset was mended, so its next life begins with its next row.
-        born = end.time if end.is_repair or not start else None
+        born = end.time if (end.is_repair and not end.down) or not start else None
     if start < len(times):
         yield Span(start, len(times), times[start] if born is None else born, watched, False)
 

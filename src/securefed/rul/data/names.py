@@ -10,6 +10,13 @@ _LIKE_A_LABEL = re.compile(
     r"|(life|cycles) ?(remaining|left|consumed|used|fraction|percent(age)?|pct)"
     r"|(time|cycles|hours|days) ?(to|until) ?fail(ure)?)\b"
 )
+# No value tells a list of failures from one of repairs, so a name or an option must.
+_SIDE_NAMES = {
+    "failures": r"fail|breakdown",
+    "repairs": r"maint|repair|replace|service|overhaul",
+    "events": r"error|event|alarm",
+    "attributes": r"attribute|machines|assets|units|equipment|metadata",
+}
 
 
 def key(name: str) -> str:
@@ -33,3 +40,8 @@ def natural(name: str) -> list[str]:
 def names_a_label(name: str) -> bool:
     """Whether a column's `name` says that it holds the remaining life, or something that gives it away."""
     return bool(_LIKE_A_LABEL.search(key(name)))
+
+
+def side_named(name: str) -> str | None:
+    """The side table that a file's or a sheet's `name` speaks of, if any."""
+    return next((side for side, words in _SIDE_NAMES.items() if re.search(words, name, re.IGNORECASE)), None)

@@ -11,27 +11,34 @@ from securefed.errors import InputError
 from securefed.rul.data import cells
 from securefed.rul.data.columns import (
     BLANK,
+    MARKS,
     UNLISTED,
     Columns,
     check_no_timestamps,
-    failure_marks,
     input_columns,
     listed_labels,
+    marks,
     read_inputs,
     read_times,
 )
 from securefed.rul.data.layout import arranged
-from securefed.rul.data.names import LABEL, key, label_key, names_a_label, natural
+from securefed.rul.data.names import LABEL, key, label_key, names_a_label, natural, side_named
 from securefed.rul.data.side_tables import Log, attribute_columns, ends_log, owners
 from securefed.rul.data.spelling import Spelling, read_each
 from securefed.rul.data.table import Sheet
-from securefed.rul.data.timestamps import COMPACT, timestamps, writes_dates
+from securefed.rul.data.timestamps import (
+    COMPACT,
+    are_whole_days,
+    gives_zones,
+    timestamps,
+    with_whole_days,
+    writes_dates,
+)
 from securefed.rul.plan import Data
 from securefed.rul.site_tables import NO_DATES, SideTable
 
 Role = Literal["train", "test", "predict"]
-MAX_ASSETS = 1_000_000
-MARKS = ""  # the entry of `Records.columns` that has the failure marks; no column has this name
+MAX_ASSETS, MANY_ASSETS = 1_000_000, 5
 GAP_BY_KIND: dict[str, Any] = {"f": np.nan, "u": 0, "i": BLANK, "b": False, "M": np.datetime64("NaT", "us")}
 
 
@@ -66,6 +73,7 @@ class Records:
         self._beside, self._listed = beside, listed
         self._attributes: list[str] | None = None  # the plan's columns that the attributes give
         self._order: NDArray[np.int64] | None = None
+        self._has_zones = False
         self._assets: dict[str, int] = {}
         read = read_each((arranged(table, data.asset, data.time) for table in tables), self._read)
         self._tables = [table for table, _, _ in read]
@@ -111,6 +119,9 @@ class Records:
             raise InputError(f"{table.source}: over {MAX_ASSETS:,} assets, which is the limit")
         table.columns.clear()
         self.notes |= dict.fromkeys(table.notes)
+        for title in table.unread:
+            if side_named(title) not in self._beside:
+                self.notes[f"left out the sheet {title!r} of {table.source}, which has other columns"] = None
         return table, codes, values
 
     def _check_features(self, table: Sheet) -> None:
@@ -148,13 +159,10 @@ class Records:
     def _extra(self, table: Sheet) -> list[str]:
         """The named columns to which the plan gives no part, in an order that is the same for all."""
         data = self.data
-        marks = "" if data.fails_at_limit else data.failed or ""
-        inputs = [name for name in input_columns(data) if name != data.failed or name in data.features]
-        taken = set(
-            map(
-                key, (data.asset, data.time, data.stop or "", *inputs, *(data.events or ()), marks, LABEL, "")
-            )
-        )
+        parts = [data.asset, data.time, data.stop or "", *(data.events or ()), LABEL, ""]
+        parts += [mark.column for mark in data.marks.values()]
+        parts += [name for name in input_columns(data) if name != data.failed or name in data.features]
+        taken = set(map(key, parts))
         return sorted((name for name in table.names if key(name) not in taken), key=natural)
 
     def _asset_names(self, table: Sheet) -> tuple[NDArray[np.int64], list[str]]:
@@ -171,7 +179,8 @@ class Records:
         times = [name for name in (data.time, data.stop) if name and (name in table or not data.count_rows)]
         numeric = [LABEL] if self.role != "predict" and LABEL in table else []
         if data.time_unit:
-            values: Columns = {name: timestamps(table, name) for name in times}
+            values: Columns = {name: timestamps(table, name, allow_gaps=name == data.stop) for name in times}
+            self._has_zones = gives_zones(table, data.time)
         else:
             values, numeric = {data.time: blank}, numeric + times
             for name in times:
@@ -180,8 +189,8 @@ class Records:
         values |= read_inputs(
             table, data, [name for name in input_columns(data) if name not in elsewhere], numeric
         )
-        for name in times:
-            table.refuse(np.isnan(values[name]), name, "is not a time")
+        if data.time in times:
+            table.refuse(np.isnan(values[data.time]), data.time, "is not a time")
         for name, codes in (data.events or {}).items():
             if name in table:
                 values[name] = _event_codes(table, name, codes)
@@ -199,9 +208,10 @@ class Records:
             )
         else:  # a failed asset's record is its own truth
             values[LABEL] = blank
-        if data.failed and not data.fails_at_limit and data.failed not in elsewhere:
-            is_needed = self.role == "train" and not self.has_failures_table
-            values[MARKS] = failure_marks(table, data) if is_marked or is_needed else blank
+        for side, mark in data.marks.items():
+            if mark.column not in elsewhere:
+                is_needed = self.role == "train" and side not in self._beside
+                values[MARKS[side]] = marks(table, mark) if is_needed or mark.column in table else blank
         return values
 
     def _sort(self, asset: NDArray[np.int64], parts: list[Columns]) -> None:
@@ -232,7 +242,10 @@ class Records:
         twice[self.starts[:-1]] = False
         if twice.any():
             earlier = self.where(int(twice.argmax()) - 1)
-            self.refuse(twice, column, f"has this time twice (also {earlier}); long format needs --long")
+            remedy = (
+                "drop a row, or see --long for long format and --count-rows for a count that starts again"
+            )
+            self.refuse(twice, column, f"has this time twice (also {earlier}): {remedy}")
         is_open = self.role == "train" and not self.data.time_unit and self.spelling.form.dates != NO_DATES
         if is_open and any(writes_dates(time, pattern) for pattern in COMPACT):
             raise InputError(
@@ -265,15 +278,35 @@ class Records:
             else:
                 self.ends[side] = ends_log(table, side, data, owner, count)
             self.notes |= dict.fromkeys(table.notes)
+        if data.time_unit:
+            self._check_times()
+
+    def _check_times(self) -> None:
+        """A life that ends some hours early or late would leave readings on the wrong side of its end."""
+        time, logs = self.data.time, {side: log.times for side, log in self.ends.items() if len(log.times)}
+        is_open = self.role == "train" and self.spelling.form.whole_days is None
+        unsettled = with_whole_days(logs, self.columns[time]) if is_open else []
+        for side, table in self._beside.items():
+            if table is None or side not in logs:
+                continue
+            if side in unsettled:
+                raise table.header_error(
+                    f"{time!r} has no time of day, as other tables have: "
+                    f"put whole_days = {unsettled} into the "
+                    "form, or whole_days = [] if those were at midnight"
+                )
+            if gives_zones(table, time) != self._has_zones and not are_whole_days(logs[side]):
+                raise table.header_error(f"{time!r} and the readings should both give time zones, or neither")
 
     def _owners(self, table: Sheet) -> NDArray[np.int64]:
         owner = owners(table, self.data, self.names)
-        if self.role == "train" and (owner < 0).all():
+        # A few assets may well have had no failure or repair.
+        if (owner < 0).all() and (self.role == "train" or len(self.names) >= MANY_ASSETS):
             raise InputError(
                 f"{table.where(0, self.data.asset)}: no row names an asset of the readings, such as "
                 f"{self.names[0]!r}: spell them alike, or leave only the header"
             )
-        if self.role == "train" and (owner < 0).any():
+        if (owner < 0).any():
             row = int((owner < 0).argmax())
             table.notes.append(
                 f"left out {(owner < 0).sum():,} rows of {table.source} whose assets have no readings, "
@@ -285,10 +318,7 @@ class Records:
         data, names = self.data, self._attributes or []
         values, rows = attribute_columns(table, data, names, owner, self.starts, self.columns[data.time])
         for name, own in values.items():
-            is_mark = name == data.failed and not data.fails_at_limit
-            self.columns[MARKS if is_mark else name] = np.append(
-                own, own.dtype.type(GAP_BY_KIND[own.dtype.kind])
-            )[rows]
+            self.columns[name] = np.append(own, own.dtype.type(GAP_BY_KIND[own.dtype.kind]))[rows]
         if (lacking := np.flatnonzero(rows[self.starts[1:] - 1] < 0)).size:
             table.notes.append(
                 f"{len(lacking):,} assets have no row in {table.source}, such as {self.names[lacking[0]]!r}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data import cells
-from securefed.rul.data.columns import Columns, failure_marks, listed_labels, read_inputs, read_times
+from securefed.rul.data.columns import MARKS, Columns, input_columns, marks, read_inputs, read_times
 from securefed.rul.data.names import key, label_key
 from securefed.rul.data.sources import Source, tables
 from securefed.rul.data.spelling import Spelling
@@ -42,11 +42,13 @@ def owners(table: Sheet, data: Data, assets: Sequence[str]) -> NDArray[np.int64]
     """For each row, the index of its asset among `assets`, or -1 for one that has no readings."""
     codes, names = cells.labels(table, data.asset)
     table.refuse(np.array([not name for name in names])[codes], data.asset, "names no asset")
-    exact = {name: index for index, name in enumerate(assets)}
-    loose = {} if exact.keys() >= set(names) else {join_key(name): index for name, index in exact.items()}
-    if len(loose) < len(exact):  # Such spellings tell assets apart here.
-        loose = {}
-    return np.array([exact.get(name, loose.get(join_key(name), -1)) for name in names], np.int64)[codes]
+    places: dict[str, int] = {}
+    for index, name in enumerate(assets):
+        if (twin := places.setdefault(join_key(name), index)) != index:
+            raise table.header_error(
+                f"it cannot tell the assets {assets[twin]!r} and {name!r} apart: rename one"
+            )
+    return np.array([places.get(join_key(name), -1) for name in names], np.int64)[codes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,19 +76,18 @@ def ends_log(table: Sheet, side: SideTable, data: Data, owner: NDArray[np.int64]
     """The failures or the repairs in `table` that count."""
     counts = np.ones(len(owner), bool)
     others = [name for name in table.names if key(name) not in ("", key(data.asset), key(data.time))]
-    others = [name for name in others if cells.few_labels(table, name, len(owner))]  # and no long remarks
-    if side == "failures" and data.failed and not data.fails_at_limit and data.failed in table:
-        counts = failure_marks(table, data)
+    if (mark := data.marks.get(side)) and mark.column in table:
+        counts = marks(table, mark)
     elif side == "failures":
         for name in others:
-            words = set(map(label_key, cells.labels(table, name)[1][:10]))
+            words = set(map(label_key, (cells.few_labels(table, name, 10) or (None, []))[1]))
             if words & set(cells.YES) and words & set(cells.NO) and words <= {*cells.YES, *cells.NO, ""}:
                 raise table.header_error(
                     f"column {name!r} may say which rows are failures: name it with --failed, or as "
                     "data.failed, or remove it"
                 )
     if data.component:
-        named = [listed_labels(table, name, [data.component]) == 0 for name in others]
+        named = [cells.holds(table, name, data.component) for name in others]
         counts &= np.any(named, axis=0)
         if not np.any(named):
             table.notes.append(f"no row of {table.source} names the component {data.component!r}")
@@ -107,11 +108,11 @@ def attribute_columns(
     """These columns of the attributes, and for each reading its row among them, or -1.
 
     `starts` has each asset's first reading, and `times` each reading's time. If the table has a time column,
-    a row holds from its time on.
+    a row holds from its time on, and an asset's first row also before it.
     """
-    values = read_inputs(table, data, [name for name in names if name != data.failed or data.fails_at_limit])
-    if data.failed in names and data.failed and not data.fails_at_limit:
-        values[data.failed] = failure_marks(table, data)
+    values = read_inputs(table, data, [name for name in names if name in input_columns(data)])
+    if (mark := data.marks.get("failures")) and mark.column in names:
+        values[MARKS["failures"]] = marks(table, mark)
     if data.time not in table:
         rows = np.full(len(starts), -1)  # The last is for assets without readings.
         rows[owner] = np.arange(len(owner))
@@ -125,5 +126,7 @@ def attribute_columns(
     firsts, rows = owner[order].searchsorted(np.arange(len(starts))), np.empty(len(times), np.intp)
     for (start, end), (first, last) in zip(pairwise(starts), pairwise(firsts), strict=True):
         own = order[first:last]
-        rows[start:end] = np.append(-1, own)[since[own].searchsorted(times[start:end], "right")]
+        rows[start:end] = np.append(own[:1] if len(own) else -1, own)[
+            since[own].searchsorted(times[start:end], "right")
+        ]
     return values, rows

@@ -1,7 +1,7 @@
 """Files, folders and DataFrames as tables."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ def tables(
     *,
     side: SideTable | None = None,
     title: str = "the DataFrame",
+    without: Iterable[Source] = (),
 ) -> Iterator[Sheet]:
     """One table for each file or sheet, with its columns under the plan's names.
 
@@ -39,6 +40,7 @@ def tables(
         spelling: that of the site.
         side: which side table this is, if it does not hold readings.
         title: names a DataFrame in errors.
+        without: the side tables, which may lie in a folder of readings.
     """
     form = spelling.form
     renamed = (form.rename or {}).get(side or "train", {})
@@ -46,7 +48,10 @@ def tables(
     if isinstance(source, pd.DataFrame):
         found = iter([_from_frame(source, title, form.header or ())])
     elif isinstance(source, str | Path):
-        found = _from_files(Path(source), wanted, form.header or ())
+        others = {Path(own).resolve() for own in without if isinstance(own, str | Path)} - {
+            Path(source).resolve()
+        }
+        found = _from_files(Path(source), others, wanted, form.header or (), side)
     else:
         raise InputError(f"{title} should be a path or a DataFrame, not {type(source).__name__}")
     for table in found:
@@ -55,11 +60,18 @@ def tables(
         yield without_summary(table if side else without_units(table)).renamed(renamed)
 
 
-def _from_files(source: Path, wanted: Collection[str], header: Sequence[str]) -> Iterator[Sheet]:
+def _from_files(
+    source: Path, others: set[Path], wanted: Collection[str], header: Sequence[str], side: str | None
+) -> Iterator[Sheet]:
     try:
-        found, rows = files(source), 0
+        found, rows = (
+            [file for file in files(source) if not (others and Path(file.path).resolve() in others)],
+            0,
+        )
+        if not found:
+            raise InputError(f"{source} holds no readings")
         for file in found:
-            for table in _from_file(file, wanted, header):
+            for table in _from_file(file, wanted, header, side):
                 rows += len(table.rows)
                 check_size(str(source), rows=rows, columns=len(table.names))
                 table.stem = file.unpacked.stem
@@ -70,13 +82,13 @@ def _from_files(source: Path, wanted: Collection[str], header: Sequence[str]) ->
         raise InputError(f"{error.filename or source}: {error.strerror or error}") from None
 
 
-def _from_file(file: File, wanted: Collection[str], header: Sequence[str]) -> list[Sheet]:
+def _from_file(file: File, wanted: Collection[str], header: Sequence[str], side: str | None) -> list[Sheet]:
     source, suffix = str(file.path), file.unpacked.suffix.lower()
     if suffix not in PARQUET + EXCEL:
         return [read_text(file, wanted, header)]
     try:
         if suffix in EXCEL:
-            return read_workbook(source, file.content(), wanted, header)
+            return read_workbook(source, file.content(), wanted, header, side)
         return [_from_parquet(source, file.content())]
     except InputError, PermissionError, MemoryError:
         raise

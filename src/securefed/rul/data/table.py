@@ -56,6 +56,7 @@ class Sheet:
     cell_rows: dict[str, NDArray[np.int32]] = field(
         default_factory=dict
     )  # by key, where a column has other rows
+    unread: list[str] = field(default_factory=list)  # the sheets of its workbook that have other columns
     notes: list[str] = field(default_factory=list)  # for its owner
 
     @classmethod

@@ -1,6 +1,6 @@
 """A column of dates and times, in the spellings of programs and spreadsheets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from securefed.rul.data import cells
 from securefed.rul.data.spelling import Undecided
 from securefed.rul.data.table import Sheet, is_text
-from securefed.rul.site_tables import DAY_FIRST, MONTH_FIRST
+from securefed.rul.site_tables import DAY_FIRST, ISO_WEEKS, MONTH_FIRST
 
 MICROSECONDS = {"seconds": 1e6, "minutes": 6e7, "hours": 3.6e9, "days": 8.64e10}
 COMPACT = ("%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S")  # numbers that can hardly be anything but dates
@@ -44,6 +44,8 @@ def _by_pattern(texts: Sequence[str], pattern: str) -> NDArray[np.datetime64]:
         series = series.where(series.str.len().between(_width(pattern) - 1, _width(pattern)), "").str.zfill(
             _width(pattern)
         )
+    if pattern == ISO_WEEKS:
+        series, pattern = series + "1", pattern + "%u"
     times = pd.to_datetime(series, format=pattern, errors="coerce", utc=True).dt.tz_localize(None)
     return np.asarray(times.where(times.dt.year.between(*YEARS)) if is_digits else times, "datetime64[us]")
 
@@ -84,6 +86,27 @@ def holds_timestamps(table: Sheet, name: str) -> bool:
     return _spells_timestamps(table[name]) or (
         not cells.holds_words(table, name) and _pattern(table, name) is not None
     )
+
+
+def are_whole_days(times: NDArray[np.datetime64]) -> bool:
+    """Whether all these `times` are at midnight."""
+    return bool(((times == times.astype("datetime64[D]")) | np.isnat(times)).all())
+
+
+def with_whole_days[Log](
+    logs: Mapping[Log, NDArray[np.datetime64]], readings: NDArray[np.datetime64]
+) -> list[Log]:
+    """Those of the `logs` that give no time of day, if the `readings` or another log give one."""
+    days = [name for name, times in logs.items() if are_whole_days(times)]
+    return days if days and (len(days) < len(logs) or not are_whole_days(readings)) else []
+
+
+def gives_zones(table: Sheet, name: str) -> bool:
+    """Whether a column of timestamps has time zones."""
+    column = table[name]
+    if is_text(column):
+        return bool(_matches(column[:100], f"{_CLOCK}{_ZONE}$").any())
+    return bool(pa.types.is_timestamp(column.type) and column.type.tz)
 
 
 def timestamps(table: Sheet, name: str, *, allow_gaps: bool = False) -> NDArray[np.datetime64]:
@@ -142,7 +165,7 @@ def _year_first(table: Sheet, name: str) -> Any:
     elif _matches(texts, rf"^\d\d?[-/]{over_12}[-/]").any():
         order = MONTH_FIRST
     if order:
-        table.spelling.shown["dates"].add(order)
+        table.spelling.show("dates", order, table.source)
     elif (order := table.spelling.settled("dates")) not in (DAY_FIRST, MONTH_FIRST):
         cause = (
             f"may have the day or the month first: give --dates {DAY_FIRST} or {MONTH_FIRST}, "

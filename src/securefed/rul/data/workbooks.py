@@ -12,7 +12,7 @@ import pyarrow as pa
 from securefed.errors import InputError
 from securefed.quiet import ignoring_warnings
 from securefed.rul.data.headers import HEAD_ROWS, NoHeader, header_score, width_without_header
-from securefed.rul.data.names import key
+from securefed.rul.data.names import key, side_named
 from securefed.rul.data.table import MAX_COLUMNS, Sheet, check_size
 
 MAX_EXCEL_BYTES = 2**30  # unpacked
@@ -21,9 +21,12 @@ MAX_EXCEL_ROWS = 2**20
 type Rows = list[list[str]]
 
 
-def read_workbook(source: str, content: bytes, wanted: Collection[str], header: Sequence[str]) -> list[Sheet]:
-    """The sheet with the most of the `wanted` columns, or else the most rows, and those that go on
-    from it.
+def read_workbook(
+    source: str, content: bytes, wanted: Collection[str], header: Sequence[str], side: str | None
+) -> list[Sheet]:
+    """The sheet with the most `wanted` columns, or else the most rows, and those that go on from it.
+
+    For a `side` table, it is the sheet that is named so, if there is one.
     """
     import openpyxl
 
@@ -33,7 +36,8 @@ def read_workbook(source: str, content: bytes, wanted: Collection[str], header: 
     # openpyxl warns of styles and extensions that have no bearing on the cells.
     with ignoring_warnings("openpyxl"):
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        sheets = {sheet.title: rows for sheet in book.worksheets if any(rows := list(_rows(sheet)))}
+        named = [sheet for sheet in book.worksheets if side and side_named(sheet.title) == side]
+        sheets = {sheet.title: rows for sheet in named or book.worksheets if any(rows := list(_rows(sheet)))}
     if not sheets:
         raise NoHeader(source, 0)
     found = {title: _header(rows, wanted) for title, rows in sheets.items()}
@@ -42,7 +46,7 @@ def read_workbook(source: str, content: bytes, wanted: Collection[str], header: 
     if not names and (width := max(map(len, sheets[best][:HEAD_ROWS]))) != len(header):
         raise NoHeader(source, width)
     names = names or list(header)
-    keys, tables, notes = {key(name) for name in names if name}, [], []
+    keys, tables, unread = {key(name) for name in names if name}, [], []
     for title, (_, first, own) in found.items():
         rows, own_keys = sheets[title][first:], {key(name) for name in own if name}
         if own_keys == keys or (not own and max(map(len, rows)) <= len(names)):
@@ -54,14 +58,14 @@ def read_workbook(source: str, content: bytes, wanted: Collection[str], header: 
                 "give them the same columns, or keep one"
             )
         else:
-            notes.append(f"left out the sheet {title!r}, which has other columns than {best!r}")
+            unread.append(title)
     read = [
         _sheet(source if len(tables) == 1 else f"{source}, sheet {title!r}", names, rows, first)
         for title, names, rows, first in tables or [(best, names, [], 0)]
     ]
     for table, (title, *_) in zip(read, tables, strict=True):
         table.part = title if len(read) > 1 else ""
-    read[0].notes += notes
+    read[0].unread = unread
     return read
 
 

@@ -1,8 +1,7 @@
-"""Which column is the time, and what it counts from."""
+"""Which column is the time, and how long a row holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,14 @@ from securefed.errors import InputError
 from securefed.rul.data.timestamps import MICROSECONDS
 from securefed.rul.drafting.given import Given
 from securefed.rul.drafting.survey import Floats, Groups, Survey, is_named
-from securefed.rul.fleet import Asset
 
 _UNIT = r"( ?(in \w+|count|index|number|no\.?|[\[(].*))?"
 PLAIN_TIME = rf"(cycles?|time|time ?stamp|date|date ?time|hours?|minutes?|days?|age){_UNIT}"
 TIME = rf"(\w+ )?{PLAIN_TIME}"
 MOSTLY = 0.9  # of the steps: the reader then names the faults in the rest
+AGE = rf"(\w+ )?age{_UNIT}"
 EARLY = 0.25  # of a typical record
-CLEARLY_LESS = 0.7  # of a spread
-FEWEST_FAILURES = 6  # whose spreads can be compared
+SAMPLE = 2000  # rows in which to look for spans
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Clock:
         falling: the share that go down.
         is_regular: most steps between its sorted values are equal.
         is_distinct: few of those steps are zero.
+        least: an asset's usual least value.
         from_zero: an asset's least value is small beside its span.
     """
 
@@ -40,6 +39,7 @@ class Clock:
     falling: float
     is_regular: bool
     is_distinct: bool
+    least: float
     from_zero: bool
 
     @property
@@ -68,7 +68,7 @@ def clocks_of(survey: Survey, groups: Groups) -> list[Clock]:
         is_date, steps = name in survey.dates, after - before
         rising, falling = float(np.mean(steps > 0)), float(np.mean(steps < 0))
         tells = is_date or is_named(name, TIME)
-        if not tells and (rising < MOSTLY or _counts_rows(survey, values)):
+        if not tells and (max(rising, falling) < MOSTLY or counts_rows(survey, values)):
             continue
         lowest, highest = groups.reduce(np.fmin, values), groups.reduce(np.fmax, values)
         if not tells and not highest.any():  # a countdown, with the sign turned
@@ -83,7 +83,16 @@ def clocks_of(survey: Survey, groups: Groups) -> list[Clock]:
         from_zero = np.nanmedian(np.abs(lowest)) <= EARLY * np.nanmedian(highest - lowest)
         is_distinct = np.mean(steps > 0) >= MOSTLY
         clocks.append(
-            Clock(name, is_date, rising, falling, bool(is_regular), bool(is_distinct), bool(from_zero))
+            Clock(
+                name,
+                is_date,
+                rising,
+                falling,
+                bool(is_regular),
+                bool(is_distinct),
+                float(np.nanmedian(lowest)),
+                bool(from_zero),
+            )
         )
     return sorted(
         clocks,
@@ -91,12 +100,13 @@ def clocks_of(survey: Survey, groups: Groups) -> list[Clock]:
             not own.is_good,
             not own.is_distinct,
             not own.tells,
+            is_named(own.name, AGE),
             own.rising < MOSTLY and not own.is_date,
         ),
     )
 
 
-def _counts_rows(survey: Survey, values: Floats) -> bool:
+def counts_rows(survey: Survey, values: Floats) -> bool:
     """Whether a column only numbers the rows of its table, from one asset into the next."""
     is_other = np.diff(survey.asset) != 0
     return bool(is_other.any() and np.mean(np.diff(values)[is_other] == 1) > 0.5)
@@ -109,11 +119,10 @@ def time_columns(survey: Survey, given: Given, notes: list[str]) -> dict[str, An
     if not given.time:
         survey.check_dates()
     clocks = clocks_of(survey, survey.assets)
-    rising = [own.name for own in clocks if own.rising >= MOSTLY]
     time = survey.find(given.time) if given.time else None
-    spans = [
-        pair for pair in permutations(rising, 2) if time in (None, pair[0]) and _are_spans(survey, *pair)
-    ]
+    if len(dates := [own for own in clocks if own.is_date]) == 1 and given.age:
+        clocks = dates
+    spans = [pair for pair in _spans(survey) if time in (None, pair[0])]
     if given.stop and not (time or spans):
         raise InputError("--stop needs --time, the column with the time at which a row starts")
     stop = survey.find(given.stop) if given.stop else spans[0][1] if spans else None
@@ -133,31 +142,50 @@ def time_columns(survey: Survey, given: Given, notes: list[str]) -> dict[str, An
     ]:
         notes.append(f"{others[0]!r} could be the time too: choose it with --time")
     if given.time_unit or time in survey.dates:
-        is_daily = (survey.tables[0].spelling.form.dates or "%H").count("%") == 3 or survey.tables[
-            0
-        ].spelling.form.dates == "%Y%m"
+        pattern = survey.tables[0].spelling.form.dates or ""
+        is_daily = "%" in pattern and "%H" not in pattern
         data["time_unit"] = given.time_unit or ("days" if is_daily else "hours")
     return data
 
 
-def _are_spans(survey: Survey, start: str, stop: str) -> bool:
-    starts, stops = survey.numbers[start], survey.numbers[stop]
-    meet = survey.assets.pairs(stops)[0] == survey.assets.pairs(starts)[1]
-    return bool(np.mean(stops > starts) >= MOSTLY and meet.mean() >= 0.5)
+def _spans(survey: Survey) -> Iterator[tuple[str, str]]:
+    """The pairs of columns in which a row's stop is mostly the next row's start, or the day or step
+    before it.
+    """
+    rows = survey.assets.order[:SAMPLE]
+    sample = {name: values[rows] for name, values in survey.numbers.items()}
+    for start, starts in sample.items():
+        groups = Groups.of(survey.asset[rows], starts)
+        before, after = groups.pairs(starts)
+        if not len(before) or np.mean(after > before) < MOSTLY:
+            continue
+        step = MICROSECONDS["days"] if start in survey.dates else 1
+        for stop, stops in sample.items():
+            own = groups.pairs(stops)[0]
+            if (
+                np.mean(own > before) >= 0.5
+                and max(np.mean(own == after), np.mean(own + step == after)) >= 0.5
+            ):
+                yield start, stop
 
 
 def _likeliest(survey: Survey, clocks: list[Clock]) -> str | None:
     """None says that the rows of each asset's file are its steps."""
     good = [own for own in clocks if own.is_good]
     rising = [own for own in clocks if own.rising == 1]
-    if good and not good[0].is_date and good[0].falling >= MOSTLY and rising:
-        doubtful = [good[0], rising[0]]  # One of them counts down to the failure.
+    if good and not good[0].is_date and good[0].falling >= MOSTLY and (rising or not good[0].least):
+        doubtful = [
+            good[0],
+            *rising[:1],
+        ]  # It may count down to the failure, or the newest row may come first.
     elif good:
         return good[0].name
     elif len(rising) == 1 and rising[0].from_zero and not survey.tables[0].part:
         return rising[0].name
     else:
-        doubtful = rising or [own for own in clocks if is_named(own.name, PLAIN_TIME)]
+        doubtful = rising or [
+            own for own in clocks if is_named(own.name, PLAIN_TIME) or (own.is_regular and own.falling == 1)
+        ]
     if not doubtful and survey.tables[0].part:
         return None
     which = (
@@ -166,56 +194,8 @@ def _likeliest(survey: Survey, clocks: list[Clock]) -> str | None:
         else "no column looks like"
     )
     raise survey.tables[0].header_error(
-        f"{which} the time: give it with --time, or --count-rows if each row is one step"
-    )
-
-
-def age_column(survey: Survey, data: dict[str, Any], given: Given) -> dict[str, str]:
-    """A column beside the time that keeps its pace, and starts at another value for each asset."""
-    if given.whole_histories or data["time"] not in survey.numbers:
-        return {}
-    groups, times = survey.assets, survey.numbers[data["time"]]
-    units = {"": 1.0}
-    if "time_unit" in data:
-        units = {given.time_unit: MICROSECONDS.get(given.time_unit, 1.0)} if given.time_unit else MICROSECONDS
-    spans = groups.reduce(np.fmax, times) - groups.reduce(np.fmin, times)
-    for name, values in survey.numbers.items():
-        is_candidate = is_named(name, TIME) and name not in (data["time"], data.get("stop"), *survey.dates)
-        if not (is_candidate or name == given.age):
-            continue
-        first = groups.reduce(np.fmin, values)
-        grown = groups.reduce(np.fmax, values) - first
-        for unit, length in units.items():
-            keeps_pace = grown.any() and np.allclose(grown, spans / length, rtol=0.05, atol=0.5)
-            if keeps_pace and (
-                name == given.age or np.nanmax(first) - np.nanmin(first) > EARLY * np.median(grown)
-            ):
-                return {"age": name} | ({"time_unit": unit} if unit else {})
-    return {}
-
-
-def time_is_age(time: str, fleets: Mapping[str, Sequence[Asset]], scales: Mapping[str, float]) -> bool:
-    """Whether a column of numbers is each asset's age. If records start apart, it may be a calendar too."""
-    firsts = [(asset.lives[0], scales.get(name, 1)) for name, fleet in fleets.items() for asset in fleet]
-    starts, lengths, failed = np.array(
-        [(life.stamps[0] * scale, life.life, life.failed) for life, scale in firsts]
-    ).T
-    early = EARLY * np.median(lengths)
-    if np.ptp(starts) <= early or not 0 <= starts.min() <= 10 * lengths.max():
-        return False
-    if is_named(time, rf"(\w+ )?age{_UNIT}"):
-        return True
-    # On a calendar the lengths of the failed assets' records are alike, and by age their ends are.
-    if (failed := failed > 0).sum() >= FEWEST_FAILURES:
-        of_lengths, of_ends = lengths[failed].std(), (starts + lengths)[failed].std()
-        if min(of_lengths, of_ends) < CLEARLY_LESS * max(of_lengths, of_ends):
-            return bool(of_ends < of_lengths)
-    if np.quantile(starts, MOSTLY) <= early:
-        return True
-    raise InputError(
-        f"the records start at {time!r} {starts.min():g} to {starts.max():g}: "
-        f"give --age '{time}' if that is an "
-        "asset's age, or --whole-histories if each was new on its first row"
+        f"{which} the time: give it with --time, "
+        "or --count-rows if each row is one step and the oldest is first"
     )
 
 

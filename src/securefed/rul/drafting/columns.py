@@ -6,78 +6,71 @@ from typing import Any
 import numpy as np
 
 from securefed.errors import InputError
-from securefed.rul.data.columns import failure_marks
 from securefed.rul.data.layout import arranged
 from securefed.rul.data.names import key
-from securefed.rul.drafting.arrangement import asset_column, declare_compact_dates, long_format
-from securefed.rul.drafting.clocks import TIME, age_column, has_closing_rows, marks_only_changes, time_columns
-from securefed.rul.drafting.failures import (
-    MOST_VALUES,
-    check_spans,
-    failure_columns,
-    given_failure,
-    suspects,
-    tells_the_outcome,
+from securefed.rul.drafting import failures
+from securefed.rul.drafting.ages import age_column
+from securefed.rul.drafting.arrangement import (
+    asset_column,
+    check_one_row_assets,
+    declare_clock,
+    declare_compact_dates,
+    long_format,
 )
+from securefed.rul.drafting.clocks import TIME, has_closing_rows, marks_only_changes, time_columns
 from securefed.rul.drafting.given import Given
 from securefed.rul.drafting.inputs import add_inputs, event_codes
 from securefed.rul.drafting.sites import Site
 from securefed.rul.drafting.survey import Groups, Survey, is_named
-from securefed.rul.plan import Data
+from securefed.rul.drafting.suspects import suspects
+
+type Surveys = list[
+    tuple[Survey, Groups]
+]  # of the readings and of any attributes, with the rows in time order
 
 
 def draft_columns(sites: Sequence[Site], given: Given, notes: list[str]) -> dict[str, Any]:
     """Read the `sites`, fill in their forms, and give each column its part."""
     asset = _arrange(sites, given, notes)
     names = [name for site in sites for table in (*site.sheets, *site.sides.values()) for name in table.names]
-    failed = given_failure(given.failed, names) if given.failed else {}
-    is_limit = failed.get("failed_when", "=")[0] in "<>"
-    survey = Survey(
-        [site.sheets for site in sites], asset, [failed["failed"]] if failed and not is_limit else ()
-    )
+    marks = failures.given_marks(given, names)
+    unread = [
+        marks[part]
+        for part in ("failed", "repaired")
+        if part in marks and marks.get(f"{part}_when", "=")[0] in "=!"
+    ]
+    survey = Survey([site.sheets for site in sites], asset, unread)
+    check_one_row_assets(survey)
     data: dict[str, Any] = {"asset": asset} | time_columns(survey, given, notes)
-    data |= age_column(survey, data, given) | ({"age": given.age} if given.age else {})
+    data |= age_column(survey, data, given) | ({"age": given.age} if given.age else {}) | marks
+    data |= {
+        name: value
+        for name in ("ends_in_failure", "downtime", "component")
+        if (value := getattr(given, name))
+    }
     named_by = repr(asset) if asset in survey.tables[0] else "their files or sheets"
     notes.insert(0, f"assets are named by {named_by}, and timed by {data['time']!r}")
     if "age" in data and not given.age:
         notes.append(f"{data['age']!r} is taken as the age: if it is not, use --whole-histories")
-    for site, assets in zip(sites, survey.asset_names, strict=True):
-        site.match_columns(asset, data["time"], "time_unit" in data, assets, notes)
-    in_time = Groups.of(survey.asset, survey.numbers.get(data["time"]))
+    times = survey.numbers.get(data["time"])
+    for number, site in enumerate(sites):
+        site.match_columns(asset, data["time"], "time_unit" in data, survey.asset_names[number], notes)
+        if times is not None and data["time"] in survey.dates:
+            readings = np.nan_to_num(times[survey.site == number]).astype("datetime64[us]")
+            site.declare_whole_days(data["time"], readings, notes)
+    in_time = Groups.of(survey.asset, times)
     surveys = [(survey, in_time)]
     if attributes := [[site.sides["attributes"]] for site in sites if "attributes" in site.sides]:
         surveys.append((beside := Survey(attributes, asset), beside.assets))
 
-    taken = [data[part] for part in ("time", "stop", "age") if part in data]
-    found = [(own, suspect) for own, groups in surveys for suspect in suspects(own, groups, taken)]
-    if failed or given.ends_in_failure:
-        data |= failed | ({"ends_in_failure": True} if given.ends_in_failure else {})
-    elif not all("failures" in site.beside for site in sites):
-        data |= failure_columns(survey, found, data, notes)
-    if "stop" in data:
-        check_spans(survey, data, given)
-    if "failed" in data and not is_limit:
-        taken.append(data["failed"])
-    leaks = [own.name for _, own in found if own.is_final or own.is_clear] + _outcomes(
-        survey, in_time, data, taken
-    )
-    notes += [
-        f"left out {name!r}: it tells which assets failed"
-        for name in leaks
-        if key(name) not in map(key, taken)
-    ]
-    data |= {name: value for name in ("downtime", "component") if (value := getattr(given, name))}
-    if not given.component and any("failures" in site.beside for site in sites):
-        notes.append(
-            "every failure and every repair starts a new life: to count one part's alone, use --component"
-        )
-
+    taken = [*(data[part] for part in ("time", "stop", "age") if part in data), *unread]
+    taken += _settle_ends(sites, surveys, data, taken, given, notes)
     data["features"] = []
     for name in given.regime:
         if not any(key(name) in map(key, own.names) for own, _ in surveys):
             survey.find(name)
     for own, _ in surveys:
-        add_inputs(own, len(sites), data, [*taken, *leaks], given, notes, are_attributes=own is not survey)
+        add_inputs(own, len(sites), data, taken, given, notes, are_attributes=own is not survey)
         taken += own.names
     if not data["features"]:
         raise survey.tables[0].header_error("no column holds a sensor's numbers")
@@ -89,18 +82,58 @@ def draft_columns(sites: Sequence[Site], given: Given, notes: list[str]) -> dict
     return data
 
 
+def _settle_ends(
+    sites: Sequence[Site],
+    surveys: Surveys,
+    data: dict[str, Any],
+    taken: list[str],
+    given: Given,
+    notes: list[str],
+) -> list[str]:
+    """Say in `data` what ends a life.
+
+    Gives the further columns that do so or give it away, and are no inputs.
+    """
+    survey = surveys[0][0]
+    found = [(own, suspect) for own, groups in surveys for suspect in suspects(own, groups, taken)]
+    marks = []
+    if not (given.failed or given.ends_in_failure or all("failures" in site.beside for site in sites)):
+        data |= failures.failure_column(found, notes)
+        if "failed" not in data:
+            failures.check_all_failed(survey, data, sites)
+            data["ends_in_failure"] = True
+            notes.append("every asset is taken to fail on its last row: if some still run, use --failed")
+        else:
+            marks = [data["failed"]]
+            if "stop" in data:
+                failures.check_spans(survey, data["failed"])
+            if not given.repaired:
+                failures.check_repair_marks(survey, [own.name for where, own in found if where is survey])
+    failures.check_logs(sites, data, list(map(len, survey.asset_names)), notes)
+    leaks = [own.name for _, own in found if own.is_final or own.is_clear] + failures.outcome_columns(
+        survey, data
+    )
+    notes += [
+        f"left out {name!r}: it tells which assets failed"
+        for name in leaks
+        if key(name) not in map(key, taken + marks)
+    ]
+    return marks + leaks
+
+
 def _arrange(sites: Sequence[Site], given: Given, notes: list[str]) -> str:
     """Read each site's tables, with a row for each reading time. Gives the column that names the asset."""
     for site in sites:
         site.read({key(name) for name in (given.asset, given.time) if name}, notes)
     in_one_table = [site.sheets[0] for site in sites if not site.sheets[0].part]
-    asset = given.asset or asset_column((in_one_table or sites[0].sheets)[0])
+    asset = given.asset or asset_column(in_one_table or sites[0].sheets)
     for table in in_one_table:
         table.place(asset)
     for site in sites:
-        site.sheets = [arranged(table, asset, None) for table in site.sheets]
-        declare_compact_dates(site, asset, notes)
         site.declare(long=None)
+        date = declare_clock(site, notes)
+        site.sheets = [arranged(table, asset, date) for table in site.sheets]
+        declare_compact_dates(site, asset, notes)
         if long := long_format(site.sheets, asset, given):
             site.declare(long=long[1:])
             site.sheets = [arranged(table, asset, long[0]) for table in site.sheets]
@@ -110,6 +143,12 @@ def _arrange(sites: Sequence[Site], given: Given, notes: list[str]) -> str:
     if given.long and not any(site.spelling.form.long for site in sites):
         for name in given.long:
             sites[0].sheets[0].place(name)
+    _check_units(sites, given)
+    return asset
+
+
+def _check_units(sites: Sequence[Site], given: Given) -> None:
+    """Refuse rows of units that differ."""
     units: dict[str, tuple[str, str]] = {}
     for site in sites:
         for table in site.sheets:
@@ -121,33 +160,6 @@ def _arrange(sites: Sequence[Site], given: Given, notes: list[str]) -> str:
                         f"{name!r} is in {first} in {source}, and in {unit} in {table.source}: convert one, "
                         "or for the time give --time-scale"
                     )
-    return asset
-
-
-def _outcomes(survey: Survey, in_time: Groups, data: dict[str, Any], taken: list[str]) -> list[str]:
-    """The columns with one value an asset, which differs between those that failed and the others."""
-    if (
-        "failed" not in data
-        or not all(data["failed"] in table for table in survey.tables)
-        or data["failed"] not in taken
-    ):
-        return []
-    plan = Data.parse(
-        {name: data.get(name) for name in ("asset", "time", "failed", "failed_when")} | {"horizon": 1}
-    )
-    failed = in_time.reduce(
-        np.logical_or, np.concatenate([failure_marks(table, plan) for table in survey.tables])
-    )
-    labelled = {
-        name: found[0]
-        for name in survey.names
-        if (found := survey.labels(name, min(MOST_VALUES, len(failed) // 3)))
-    }
-    return [
-        name
-        for name, codes in labelled.items()
-        if in_time.holds_constant(codes) and tells_the_outcome(in_time.reduce(np.maximum, codes), failed)
-    ]
 
 
 def _settle_changes(

@@ -15,7 +15,8 @@ from securefed.errors import InputError
 from securefed.rul.adequacy import other_time_unit
 from securefed.rul.data.assets import read_assets, read_records, unchecked_assets
 from securefed.rul.data.leaks import leaking_features
-from securefed.rul.drafting.clocks import EARLY, time_is_age
+from securefed.rul.drafting.ages import time_is_age
+from securefed.rul.drafting.clocks import EARLY
 from securefed.rul.drafting.columns import draft_columns
 from securefed.rul.drafting.given import Given
 from securefed.rul.drafting.inputs import regime_column

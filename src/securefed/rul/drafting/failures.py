@@ -1,155 +1,166 @@
-"""Which column says that an asset failed, whatever its name."""
+"""What says that an asset failed or was repaired."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data import cells
+from securefed.rul.data.columns import marks
 from securefed.rul.data.names import key, label_key
+from securefed.rul.data.table import Sheet
 from securefed.rul.drafting.given import Given
-from securefed.rul.drafting.survey import Groups, Survey, is_named
+from securefed.rul.drafting.sites import Site
+from securefed.rul.drafting.survey import Survey, is_named
+from securefed.rul.drafting.suspects import FAILED, MOST_VALUES, NO_FAILURE, RARE, REPAIR, Suspect
+from securefed.rul.plan import Mark, split_condition
 
-FAILED = r"(has |is |machine )?(failed|failure|fails?|event|broken)"
-STILL_RUNNING = r"(is |still |right )?(censor\w*|running|suspen\w+|alive|active|surviv\w+)|status|outcome"
-FAILURE_WORDS = {"failed", "failure", "fail", "broken"}
-OTHER_ENDS = r"censor|suspen|running|remov|retir|replac|maint|sold|end"  # of a record, without a failure
-MOST_VALUES = 12  # of a column that could hold outcomes
-RARE = 0.2  # of the rows
+# For a log, the key whose column picks its rows, and words that show a row which does not count
+LOGS = {"failures": ("failed", NO_FAILURE), "repairs": ("repaired", "inspect|check|clean")}
+FEWEST_OF_A_KIND = 5  # failed assets, and others, before a column is seen to tell them apart
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """A column that may hold outcomes.
-
-    Args:
-        is_clear: its values or its name say that it marks failures.
-        when: the condition that it then needs, if any.
-        is_final: it marks only last rows, and so gives a failure away.
-        example: a value that may mean a failure.
+def given_marks(given: Given, columns: list[str]) -> dict[str, str]:
+    """The keys of `[data]` for the options `failed` and `repaired`, where a condition may follow
+    the column.
     """
-
-    name: str
-    is_clear: bool = False
-    when: str | None = None
-    is_final: bool = False
-    example: str = ""
-
-
-def suspects(survey: Survey, in_time: Groups, others: list[str]) -> list[Suspect]:
-    """The columns that may say which assets failed, but for the `others`, which have their parts."""
-    names = [name for name in survey.names if key(name) not in map(key, others) and name not in survey.empty]
-    return [found for name in names if (found := _suspect(survey, in_time, name))]
+    data: dict[str, str] = {}
+    for part, text in (("failed", given.failed), ("repaired", given.repaired)):
+        match = re.fullmatch(r"(.+?)\s*(<=|>=|!=|<|>|=)\s*(.*)", text or "")
+        if match and key(match[0]) not in map(key, columns):
+            data |= {part: match[1], f"{part}_when": f"{match[2]} {match[3]}".strip()}
+        elif text:
+            data[part] = text
+    return data
 
 
-def _suspect(survey: Survey, in_time: Groups, name: str) -> Suspect | None:
-    if (found := survey.labels(name, MOST_VALUES)) is None:
-        filled = survey.filled(name)
-        is_final = not filled[in_time.order][~in_time.is_last].any() and not in_time.is_last.all()
-        is_date = name in survey.dates and not in_time.reduce(np.logical_or, filled).all()
-        return Suspect(name, is_final=True) if is_final or is_date else None
-    codes, values = found[0][in_time.order], found[1]
-    words, counts = np.array(list(map(label_key, values))), np.bincount(codes, minlength=len(values))
-    is_standard, is_text = set(words) <= {*cells.YES, *cells.NO, ""}, name not in survey.numbers
-    is_constant = in_time.holds_constant(found[0])
-    final = [] if is_constant else sorted(set(range(len(values))) - set(np.unique(codes[~in_time.is_last])))
-    rarest = values[final[0] if final else int(counts.argmin())]
-    doubtful = Suspect(name, is_final=len(final) == len(values) - 1 > 0, example=rarest)
-    if said := [value for value, word in zip(values, words, strict=True) if word in FAILURE_WORDS]:
-        return Suspect(name, True, None if is_standard else f"= {', '.join(said)}", doubtful.is_final)
-    if is_named(name, STILL_RUNNING):
-        return doubtful
-    if is_named(name, FAILED) and is_standard:
-        return Suspect(name, True, None, doubtful.is_final)
-    if len(final) == 1 and len(values) == 2 and rarest and not re.search(OTHER_ENDS, label_key(rarest)):
-        return Suspect(
-            name, True, None if is_standard and label_key(rarest) in cells.YES else f"= {rarest}", True
-        )
-    if doubtful.is_final or is_named(name, FAILED):
-        return doubtful
-    if name in survey.dates:
-        return Suspect(name, is_final=True) if is_constant and "" in values else None
-    if len(values) < 2 or not (is_text or is_standard):
-        return None
-    if is_constant:
-        return doubtful if len(values) <= 3 or "" in values else None
-    before, after = in_time.pairs(found[0])
-    is_never_left = len(set(before[before != after])) < len(values)
-    return doubtful if is_never_left or counts.max() >= (1 - RARE) * counts.sum() else None
-
-
-def given_failure(text: str, columns: list[str]) -> dict[str, str]:
-    """The keys of `[data]` for the option `failed`, which may hold a condition after a column's name."""
-    match = re.fullmatch(r"(.+?)\s*(<=|>=|!=|<|>|=)\s*(.*)", text)
-    if match is None or key(text) in map(key, columns):
-        return {"failed": text}
-    return {"failed": match[1], "failed_when": f"{match[2]} {match[3]}".strip()}
-
-
-def failure_columns(
-    survey: Survey, found: list[tuple[Survey, Suspect]], data: dict[str, Any], notes: list[str]
-) -> dict[str, Any]:
-    """The keys of `[data]` that say which assets failed, from the suspects `found` in each survey."""
+def failure_column(found: list[tuple[Survey, Suspect]], notes: list[str]) -> dict[str, Any]:
+    """The keys of `[data]` for the suspect that marks failures, among those `found` in each survey."""
     clear = [(where, own) for where, own in found if own.is_clear]
-    named = [(where, own) for where, own in clear if is_named(own.name, FAILED)]
-    if len(named) == 1 or len(clear) == 1:
-        own = (named or clear)[0][1]
-        notes.append(
-            f"column {own.name!r} says which assets failed"
-            + (f", where it is {own.when[2:]!r}" if own.when else "")
-        )
-        return {"failed": own.name} | ({"failed_when": own.when} if own.when else {})
-    if clear:
+    if len(clear) > 1 and len({own.is_final for _, own in clear}) == 1:
+        clear = [(where, own) for where, own in clear if is_named(own.name, FAILED)] or clear
+    if len(clear) > 1:
         raise clear[0][0].doubt(
             clear[0][1].name, f"and {clear[1][1].name!r} may each mark failures: choose with --failed"
         )
-    for where, own in found:
-        condition = f"{own.name}={own.example}" if own.example else f"{own.name}!="
-        raise where.doubt(
-            own.name,
-            f"may mark assets that still run, or those that failed: give what a failure has, as in --failed "
-            f"'{condition}', or --ends-in-failure if every asset fails on its last row",
+    for where, own in clear or found:
+        if not own.is_clear:
+            option = f"--failed '{own.name}!=' if it is filled for failures alone"
+            if own.values:
+                option = (
+                    f"--failed '{own.name}=VALUE' with those of {', '.join(own.values):.200} that mean a "
+                    "failure"
+                )
+            raise where.doubt(
+                own.name,
+                f"may mark assets that still run, or those that failed: give {option}, "
+                "or --ends-in-failure if every asset fails on its last row",
+            )
+        where_it_is = f", where it is {own.when[2:]!r}" if own.when else ""
+        notes.append(f"column {own.name!r} says which assets failed{where_it_is}")
+        return {"failed": own.name} | ({"failed_when": own.when} if own.when else {})
+    return {}
+
+
+def check_all_failed(survey: Survey, data: dict[str, Any], sites: Sequence[Site]) -> None:
+    """Refuse to take all assets for failed where something speaks against it."""
+    if lacking := [
+        site.name
+        for site in sites
+        if "failures" not in site.beside and any("failures" in own.beside for own in sites)
+    ]:
+        raise InputError(
+            f"{lacking[0]!r} has no table of failures, as others have: give it one, "
+            "with only a header if none failed"
         )
-    _refuse_common_end(survey, data)
-    notes.append("every asset is taken to fail on its last row: if some still run, use --failed")
-    return {"ends_in_failure": True}
-
-
-def _refuse_common_end(survey: Survey, data: dict[str, Any]) -> None:
-    """Assets do not fail all at once. Records that end together were cut off by an export."""
-    groups = survey.assets
-    times = survey.numbers.get(data.get("stop") or data["time"])
+    if any("repairs" in site.beside for site in sites):
+        raise InputError(
+            "there are repairs, and nothing marks failures: "
+            "give --failures or --failed. If one table holds both, "
+            "give it as --failures and --repairs, with what a failure has, as in --failed type=breakdown"
+        )
+    groups, times = survey.assets, survey.numbers.get(data.get("stop") or data["time"])
     ends = (
         np.diff(groups.starts, append=len(groups.order)) if times is None else groups.reduce(np.fmax, times)
     )
     site = survey.site[groups.order[groups.starts]]
-    is_latest = ends == np.array([ends[site == own].max() for own in range(site.max() + 1)])[site]
-    if (together := is_latest.sum() - site.max() - 1) >= max(2, RARE * len(ends)):
+    together = int((ends == np.array([ends[site == own].max() for own in range(len(sites))])[site]).sum())
+    if together - len(sites) >= max(2, RARE * len(ends)):  # Assets do not fail all at once.
         raise InputError(
-            f"{together + site.max() + 1:,} of {len(ends):,} records end at their site's last time, "
-            "as if those assets still ran, and "
-            "nothing marks failures: give --failed or --failures, or --ends-in-failure if all did fail"
+            f"{together:,} of {len(ends):,} records end at their site's last time, "
+            "as if those assets still ran, "
+            "and nothing marks failures: give --failed or --failures, or --ends-in-failure if all did fail"
         )
 
 
-def check_spans(survey: Survey, data: dict[str, Any], given: Given) -> None:
-    """In start-stop rows each mark is a failure, so a mark on all of an asset's rows is most likely
-    a slip.
-    """
-    found = survey.labels(data["failed"], MOST_VALUES) if data.get("failed") in survey.names else None
-    if found and not given.failed and survey.assets.holds_constant(found[0]) and len(found[1]) > 1:
+def check_repair_marks(survey: Survey, names: list[str]) -> None:
+    """Refuse to pass over a column of the readings, among these `names`, that seems to mark repairs."""
+    for name in names:
+        values = (survey.labels(name, MOST_VALUES) or (None, []))[1]
+        said = [value for value in values if re.search(REPAIR, label_key(value))]
+        if said or (re.search(REPAIR, key(name)) and len(values) == 2):
+            raise survey.doubt(
+                name,
+                f"may mark repairs, which start a new life: give --repaired '{'='.join([name, *said[:1]])}', "
+                "or name the failures with --failed if it does not",
+            )
+
+
+def check_logs(sites: Sequence[Site], data: dict[str, Any], assets: Sequence[int], notes: list[str]) -> None:
+    """Refuse a table of failures or repairs whose rows may not all count. Each site has so many `assets`."""
+    for site, count in zip(sites, assets, strict=True):
+        for side, table in site.sides.items():
+            if side not in LOGS or (LOGS[side][0] in data and data[LOGS[side][0]] in table):
+                continue
+            part, others = LOGS[side]
+            # A row for each asset, whatever became of it, is a table of outcomes.
+            has_all = (
+                side == "failures" and len(table.rows) == len(cells.labels(table, data["asset"])[1]) >= count
+            )
+            for name, values in _short_columns(table, data).items():
+                odd = [value for value in values if re.search(others, label_key(value))]
+                if len(values) > 1 and not data.get("component") and (odd or (has_all and len(values) <= 3)):
+                    raise table.header_error(
+                        f"column {name!r} may say which rows are {side}: "
+                        f"give --{part} '{name}=VALUE' with those "
+                        f"of {', '.join(values):.200} that are, or --{part} '{name}!=' if all are"
+                    )
+                if len(values) > 1 and not data.get("component"):
+                    notes.append(
+                        f"all {side} count, whatever their {name!r}: to count one part's alone, "
+                        "use --component"
+                    )
+
+
+def _short_columns(table: Sheet, data: dict[str, Any]) -> dict[str, list[str]]:
+    names = [name for name in table.names if key(name) not in ("", key(data["asset"]), key(data["time"]))]
+    return {name: found[1] for name in names if (found := cells.few_labels(table, name, MOST_VALUES))}
+
+
+def check_spans(survey: Survey, failed: str) -> None:
+    """In start-stop rows each mark is a failure, so marks on all of an asset's rows are likely a slip."""
+    found = survey.labels(failed, MOST_VALUES)
+    if found and survey.assets.holds_constant(found[0]) and len(found[1]) > 1:
         raise survey.doubt(
-            data["failed"],
+            failed,
             "is the same on all rows of an asset, and each marked row would be a failure at its stop: "
             "mark only the row of a failure, or confirm with --failed",
         )
 
 
-def tells_the_outcome(codes: NDArray[np.int64], failed: NDArray[np.bool_]) -> bool:
-    """Whether the assets that `failed` and the others, if there are enough of each, share none of
-    their `codes`.
-    """
-    return int(min(failed.sum(), (~failed).sum())) >= 5 and not set(codes[failed]) & set(codes[~failed])
+def outcome_columns(survey: Survey, data: dict[str, Any]) -> list[str]:
+    """The columns with one value an asset, which the failed assets never share with the others."""
+    mark = Mark(data.get("failed", ""), split_condition(data.get("failed_when")))
+    if not mark.column or mark.is_limit or not all(mark.column in table for table in survey.tables):
+        return []
+    groups = survey.assets
+    failed = groups.reduce(np.logical_or, np.concatenate([marks(table, mark) for table in survey.tables]))
+    found = []
+    for name in survey.names if min(failed.sum(), (~failed).sum()) >= FEWEST_OF_A_KIND else ():
+        labels = survey.labels(name, min(MOST_VALUES, len(failed) // 3))
+        if labels and groups.holds_constant(labels[0]):
+            codes = groups.reduce(np.maximum, labels[0])
+            found += [name] * (not set(codes[failed]) & set(codes[~failed]))
+    return found

@@ -22,6 +22,7 @@ class Given:
         whole_histories: each record starts when its asset was new, whatever its first time is.
         failed: the column that marks failures, or a condition on it, such as `status=broken` or
             `capacity<=0.9`.
+        repaired: the same for repairs.
         ends_in_failure: every asset fails on its last row.
         downtime: marked rows that follow a failure's row are time out of service.
         failures: the table of failures. This and the next three take one path for each client, or one for
@@ -51,6 +52,7 @@ class Given:
     age: str | None = None
     whole_histories: bool = False
     failed: str | None = None
+    repaired: str | None = None
     ends_in_failure: bool = False
     downtime: bool = False
     failures: Paths = ()

@@ -7,27 +7,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from securefed.errors import InputError
 from securefed.rul.data import cells, turbofan
 from securefed.rul.data.files import is_clutter
 from securefed.rul.data.headers import NoHeader
-from securefed.rul.data.names import key
+from securefed.rul.data.names import key, side_named
 from securefed.rul.data.side_tables import join_key, side_table
 from securefed.rul.data.sources import tables
 from securefed.rul.data.spelling import Spelling
 from securefed.rul.data.table import Sheet
-from securefed.rul.data.timestamps import holds_timestamps
+from securefed.rul.data.timestamps import holds_timestamps, timestamps, with_whole_days
 from securefed.rul.drafting.given import Given
 from securefed.rul.site_tables import SIDE_TABLES, Form, SideTable
 
 TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-# No value tells a list of failures from one of repairs, so a file's name or an option must.
-SIDE_NAMES: dict[SideTable, str] = {
-    "failures": r"fail|breakdown",
-    "repairs": r"maint|repair|replace|service|overhaul",
-    "events": r"error|event|alarm",
-    "attributes": r"attribute|machines|assets|units|equipment|metadata",
-}
+TIME_WORDS = r"time|date|cycle|hour|day|\bage\b"
 SIDE_OPTIONS = "--failures, --repairs, --attributes or --events"
 
 
@@ -49,7 +46,7 @@ class Site:
     def read(self, wanted: Collection[str], notes: list[str]) -> None:
         """Read the tables, whose headers hold the `wanted` keys."""
         try:
-            self.sheets = list(tables(self.train, wanted, self.spelling))
+            self.sheets = list(tables(self.train, wanted, self.spelling, without=self.beside.values()))
         except NoHeader as error:
             if self.spelling.form.header or not error.width:
                 raise
@@ -58,7 +55,11 @@ class Site:
             notes.append(
                 "the files have no header, so the form names their columns: give your own with --header"
             )
-            self.sheets = list(tables(self.train, wanted, self.spelling))
+            self.sheets = list(tables(self.train, wanted, self.spelling, without=self.beside.values()))
+        for title in self.sheets[0].unread if self.train.is_file() else ():
+            if (side := side_named(title)) and side not in self.beside:
+                self.beside[side] = self.train
+                notes.append(f"the sheet {title!r} is taken as the table of {side}")
         self.sides = {
             side: table
             for side in SIDE_TABLES
@@ -69,8 +70,7 @@ class Site:
             if 2 * len(first & (own := set(map(key, table.names)))) <= max(len(first), len(own)):
                 raise InputError(
                     f"{self.sheets[0].source} and {table.source} have other columns: "
-                    "give the readings as the "
-                    f"path, and any other table with {SIDE_OPTIONS}"
+                    f"unpack any archive, and name each table that holds no readings with {SIDE_OPTIONS}"
                 )
         for side, table in self.sides.items():
             if side != "attributes" and len(first) > 3 and set(map(key, table.names)) == first:
@@ -91,10 +91,9 @@ class Site:
             if time not in table and side != "attributes":
                 others = [name for name in columns if name not in found and key(name) != key(asset)]
                 dates = [name for name in others if holds_timestamps(table, name)]
+                # Any number could pass for a time, such as a cost, so its name must say so.
                 numbers = [
-                    name
-                    for name in others
-                    if cells.share_of_numbers(table, name) == 1 and cells.few_labels(table, name, 2) is None
+                    name for name in others if re.search(rf"{TIME_WORDS}|{re.escape(key(time))}", key(name))
                 ]
                 found[_only(table, dates if has_dates and dates else numbers, time)] = time
             if found:
@@ -103,6 +102,16 @@ class Site:
                 self.sides[side] = table.renamed(found)
         if renamed:
             self.declare(rename=renamed)
+
+    def declare_whole_days(self, time: str, readings: NDArray[np.datetime64], notes: list[str]) -> None:
+        """Say in the form which logs give only the day, if the `readings` or another log give the hour."""
+        logs = {side: table for side, table in self.sides.items() if side in ("failures", "repairs")}
+        times = {side: timestamps(table, time, allow_gaps=True) for side, table in logs.items()}
+        if days := with_whole_days(times, readings):
+            self.declare(whole_days=days)
+            notes.append(
+                f"the {' and the '.join(days)} give only the day, so a life ends with that day's readings"
+            )
 
 
 def _is_cmapss(path: Path, header: list[str]) -> bool:
@@ -178,9 +187,9 @@ def _tables_at(path: Path, sides: dict[str, Path], notes: list[str]) -> tuple[Pa
         dict[str, Path](),
         [entry for entry in entries if entry not in (train, test_beside(train))],
     )
-    for side, pattern in SIDE_NAMES.items():
-        matches = [entry for entry in others if re.search(pattern, entry.name, re.IGNORECASE)]
-        if len(matches) == 1 and side not in sides and not re.search(pattern, train.name, re.IGNORECASE):
+    for side in SIDE_TABLES:
+        matches = [entry for entry in others if side_named(entry.name) == side]
+        if len(matches) == 1 and side not in sides and side_named(train.name) != side:
             found[side] = matches[0]
             others.remove(matches[0])
     if len(named) != 1 and (others or not (found or any(own.parent == path.resolve() for own in taken))):
