@@ -44,6 +44,7 @@ SAVED = {
     "one.zip": zipped({"export/fleet.csv": CSV, "__MACOSX/._fleet.csv": "x", "README.md": "x"}),
     "many.zip": zipped({f"in/{name}.csv": rows.to_csv(index=False) for name, rows in BY_ASSET.items()}),
     "units.csv": f"{HEADER}\n,[-],,1/min,°C\n{BODY}",
+    "dashes for units.csv": f"{HEADER}\n,-,,-,-\n{BODY}",
     "total.csv": f"{CSV}Total,{SUMS['cycle']},,{SUMS['speed']},\nAverage,,,2400,1\n",
     "subtotals.csv": CSV.replace("Pümpe 1,", "Pümpe 0 Total,,,1,1\nPümpe 1,", 1),
     "long.csv": LONG.to_csv(index=False),
@@ -71,8 +72,9 @@ def test_a_layout_needs_no_option(tmp_path, name):
 
 
 @pytest.mark.parametrize("options", [{"regime": ["column_3"]}, {"header": list(CLEAN)}])
-def test_a_file_without_a_header(tmp_path, options):
-    assert_same(drafted(tmp_path, "bare.txt", BODY, **options), EXPECTED)
+@pytest.mark.parametrize("title", ["", "Export of plant A\n\n"])
+def test_a_file_without_a_header(tmp_path, options, title):
+    assert_same(drafted(tmp_path, "bare.txt", title + BODY, **options), EXPECTED)
 
 
 def test_raw_cmapss_needs_no_option(tmp_path, real_data):
@@ -123,7 +125,7 @@ def dated(pattern):
     return CLEAN.assign(cycle=days.dt.strftime(pattern))
 
 
-@pytest.mark.parametrize("pattern", ["%Y%m%d", "%d%m%Y", "%y%m%d", "%Y%m%d%H%M%S"])
+@pytest.mark.parametrize("pattern", ["%Y%m%d", "%Y%m%d.0", "%d%m%Y", "%y%m%d", "%Y%m%d%H%M%S"])
 def test_dates_without_separators(tmp_path, pattern):
     options = {"time_unit": "days"} | ({"dates": pattern} if "%y" in pattern else {})
     assert_same(drafted(tmp_path, "a.csv", dated(pattern).to_csv(index=False), **options), EXPECTED, ["age"])

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from securefed.errors import InputError
-from securefed.rul.data.names import label_key
+from securefed.rul.data.names import label_key, value_key
 from securefed.rul.data.spelling import Undecided
 from securefed.rul.data.table import Sheet, is_text
 
@@ -228,7 +228,7 @@ def holds(table: Sheet, name: str, label: str) -> NDArray[np.bool_]:
 def flags(table: Sheet, name: str) -> NDArray[np.bool_]:
     """Where the column says yes. An empty cell says no."""
     codes, texts = labels(table, name)
-    words = np.array([label_key(text) for text in texts])
+    words = np.array([value_key(text) for text in texts])
     cause = (
         "should be 1 or 0, true or false, yes or no; "
         "or give the values that mean a failure in data.failed_when"

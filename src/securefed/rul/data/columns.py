@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from securefed.errors import InputError
 from securefed.rul.data import cells
-from securefed.rul.data.names import label_key
+from securefed.rul.data.names import label_key, value_key
 from securefed.rul.data.regimes import label_hashes
 from securefed.rul.data.table import Sheet
 from securefed.rul.data.timestamps import holds_timestamps, timestamps
@@ -69,7 +69,7 @@ def listed_labels(table: Sheet, name: str, listed: Sequence[str]) -> NDArray[np.
     places = dict.fromkeys(cells.GAPS, BLANK) | {
         label_key(label): index for index, label in enumerate(listed)
     }
-    return np.array([places.get(label_key(text), UNLISTED) for text in texts], np.int8)[codes]
+    return np.array([places.get(value_key(text), UNLISTED) for text in texts], np.int8)[codes]
 
 
 def marks(table: Sheet, mark: Mark) -> NDArray[np.bool_]:

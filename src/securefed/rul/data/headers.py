@@ -44,14 +44,27 @@ def header_score(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tupl
     return best, place
 
 
-def width_without_header(rows: Sequence[Sequence[str]]) -> int:
-    """The number of columns if the first of the `rows` is data like the second, and otherwise 0."""
-    filled = filter(any, rows)
-    first, second = next(filled, []), next(filled, [])
-    if len(first) != _usual_width(rows) or sum(bool(_VALUE.fullmatch(cell.strip())) for cell in first) < 2:
-        return 0
-    is_alike = all(is_word(below) for cell, below in zip(first, second, strict=False) if is_word(cell))
-    return len(first) if is_alike else 0
+def may_be_data(score: tuple[int, bool, int], row: Sequence[str]) -> bool:
+    """Whether the `row` that got this `header_score` leaves doubt that the table has a header."""
+    found, fits, _ = score
+    return not found and (not fits or _values(row) >= 2)
+
+
+def start_without_header(rows: Sequence[Sequence[str]]) -> int | None:
+    """The index of the first row of data, if at most titles lie above it."""
+    width = _usual_width(rows)
+    for index, row in enumerate(rows):
+        if len(row) == width and _values(row) >= 2:
+            below = next(filter(any, rows[index + 1 :]), [])
+            is_alike = all(is_word(other) for cell, other in zip(row, below, strict=False) if is_word(cell))
+            return index if is_alike else None
+        if 2 * sum(bool(cell.strip()) for cell in row) > width:
+            return None
+    return None
+
+
+def _values(row: Sequence[str]) -> int:
+    return sum(bool(_VALUE.fullmatch(cell.strip())) for cell in row)
 
 
 def _usual_width(rows: Sequence[Sequence[str]]) -> int:

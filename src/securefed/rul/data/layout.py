@@ -28,11 +28,13 @@ def _texts(table: Sheet, row: int) -> list[str]:
     return ["" if value is None else str(value) for value in values]
 
 
-def without_units(table: Sheet) -> Sheet:
+def without_units(table: Sheet, *, is_side: bool = False) -> Sheet:
     """The table without a first row that has no number, and has words above the numbers of the second."""
     if len(table.rows) < 2:
         return table
     first = _texts(table, 0)
+    if is_side and first[0].lower() not in cells.GAPS:  # A side table's rows need have no number.
+        return table
     if any(re.match(r"[-+.]?\d", cell) and not re.fullmatch(r"1(/.+)?|10\^.+", cell) for cell in first):
         return table
     pairs = [
@@ -40,7 +42,8 @@ def without_units(table: Sheet) -> Sheet:
         for cell, below in zip(first, _texts(table, 1), strict=True)
         if re.match(r"\W?\d", below)
     ]
-    if 2 * sum(is_word(cell) for cell, _ in pairs) <= sum(
+    is_dashes = all(cell.lower() in cells.GAPS for cell in first)  # for units that are none
+    if not is_dashes and 2 * sum(is_word(cell) for cell, _ in pairs) <= sum(
         cell.lower() not in cells.GAPS for cell, _ in pairs
     ):
         return table
@@ -127,7 +130,7 @@ def _with_clock(table: Sheet, time: str, clock: str) -> Sheet:
 def _wide(table: Sheet, keys: list[str], sensor_column: str, value_column: str) -> Sheet:
     sensor, sensors = cells.labels(table, sensor_column)
     table.refuse(np.array([not name for name in sensors])[sensor], sensor_column, "names no sensor")
-    merged, keyed = pd.factorize(np.array([key(name) for name in sensors], object))
+    merged, keyed = pd.factorize(np.array([key(name).rstrip(".") for name in sensors], object))
     sensor, sensors = merged[sensor], [sensors[index] for index in np.unique(merged, return_index=True)[1]]
     moment = np.zeros(len(sensor), np.int64)
     for name in keys:

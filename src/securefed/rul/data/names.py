@@ -32,6 +32,13 @@ def label_key(label: str) -> str:
     return "0" if label == "-0" else label
 
 
+def value_key(label: str) -> str:
+    """The `label_key` of a mark or a category, in which a whole number may also have an exponent."""
+    if re.fullmatch(r"\d(\.0*)?e[-+]?0+", label := label_key(label)):
+        return label[0]
+    return label
+
+
 def natural(name: str) -> list[str]:
     """A sort key that puts 2 before 10."""
     return [*(part.zfill(20) if part.isdigit() else part for part in re.findall(r"\d+|\D+", key(name))), name]

@@ -57,7 +57,7 @@ def tables(
     for table in found:
         table.names = ["" if _NO_NAME.fullmatch(name) else name for name in table.names]
         table.spelling = spelling
-        yield without_summary(table if side else without_units(table)).renamed(renamed)
+        yield without_summary(without_units(table, is_side=bool(side))).renamed(renamed)
 
 
 def _from_files(

@@ -13,7 +13,7 @@ from charset_normalizer import from_bytes
 
 from securefed.errors import InputError
 from securefed.rul.data.files import File
-from securefed.rul.data.headers import HEAD_ROWS, NoHeader, header_score, width_without_header
+from securefed.rul.data.headers import HEAD_ROWS, NoHeader, header_score, may_be_data, start_without_header
 from securefed.rul.data.table import Sheet, check_size
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
@@ -30,22 +30,20 @@ def read_text(file: File, wanted: Collection[str], header: Sequence[str]) -> She
     scores = {mark: header_score(rows, wanted) for mark, rows in heads.items()}
     spaces, row = scores[" "]
     if any(
-        score[:2] >= spaces[:2] and index == row for mark, (score, index) in scores.items() if mark != " "
+        score[:2] >= spaces[:2] and index <= row for mark, (score, index) in scores.items() if mark != " "
     ):
-        del scores[" "]  # its header has more words only because names hold spaces
+        del scores[" "]  # its header has more words only because cells hold spaces
     delimiter = max(scores, key=lambda mark: scores[mark][0])
     score, index = scores[delimiter]
     header_row: int | None = index + 1
-    bare = (
-        {}
-        if score[0]
-        else {mark: width for mark, rows in heads.items() if (width := width_without_header(rows))}
-    )
-    if header and len(header) in bare.values():
-        delimiter = next(mark for mark, width in bare.items() if width == len(header))
-        names, skip, header_row = list(header), 0, None
+    bare = {}  # by delimiter, the first row and the width of a table without a header
+    if not score[2] or may_be_data(score, heads[delimiter][index]):
+        starts = {mark: start_without_header(rows) for mark, rows in heads.items()}
+        bare = {mark: (start, len(heads[mark][start])) for mark, start in starts.items() if start is not None}
+    if fitting := [mark for mark, (_, width) in bare.items() if width == len(header)]:
+        delimiter, names, skip, header_row = fitting[0], list(header), bare[fitting[0]][0], None
     elif bare or not score[2]:
-        raise NoHeader(str(path), next(iter(bare.values()), 0))
+        raise NoHeader(str(path), next((width for _, width in bare.values()), 0))
     else:
         names, skip = heads[delimiter][index], index + 1
         below = next(filter(any, heads[delimiter][skip:]), names)

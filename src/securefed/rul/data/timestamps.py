@@ -41,6 +41,9 @@ def _by_pattern(texts: Sequence[str], pattern: str) -> NDArray[np.datetime64]:
     """NaT for a text that does not fit. A number may have lost its leading zero."""
     series = pd.Series(texts, dtype=str)
     if is_digits := datetime(2024, 12, 31).strftime(pattern).isdigit():
+        series = series.str.replace(
+            r"\.0+$|[ ,.'\xa0\u202f]", "", regex=True
+        )  # as a spreadsheet shows numbers
         series = series.where(series.str.len().between(_width(pattern) - 1, _width(pattern)), "").str.zfill(
             _width(pattern)
         )

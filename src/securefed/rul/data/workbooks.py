@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from securefed.errors import InputError
 from securefed.quiet import ignoring_warnings
-from securefed.rul.data.headers import HEAD_ROWS, NoHeader, header_score, width_without_header
+from securefed.rul.data.headers import HEAD_ROWS, NoHeader, header_score, may_be_data, start_without_header
 from securefed.rul.data.names import key, side_named
 from securefed.rul.data.table import MAX_COLUMNS, Sheet, check_size
 
@@ -73,10 +73,11 @@ def _header(rows: Rows, wanted: Collection[str]) -> tuple[int, int, list[str]]:
     """How many `wanted` columns a sheet has, the index of its first row of data, and its header, if any."""
     width = max(map(len, rows[:HEAD_ROWS]))
     head = [row + [""] * (width - len(row)) for row in rows[:HEAD_ROWS]]
-    (found, _, words), index = header_score(head, wanted)
-    if not words or (not found and width_without_header(head)):
-        return 0, 0, []
-    return found, index + 1, rows[index]
+    score, index = header_score(head, wanted)
+    start = start_without_header(head) if may_be_data(score, head[index]) else None
+    if start is not None or not score[2]:
+        return 0, start or 0, []
+    return score[0], index + 1, rows[index]
 
 
 def _sheet(source: str, names: list[str], rows: Rows, first: int) -> Sheet:

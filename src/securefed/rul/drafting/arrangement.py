@@ -1,10 +1,9 @@
 """Which column names the asset, which numbers are dates, and whether a table is in long format."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import pandas as pd
 
 from securefed.errors import InputError
 from securefed.rul.data import cells
@@ -15,7 +14,7 @@ from securefed.rul.drafting.clocks import clocks_of
 from securefed.rul.drafting.given import Given
 from securefed.rul.drafting.inputs import REGIME
 from securefed.rul.drafting.sites import Site
-from securefed.rul.drafting.survey import Groups, Survey, is_named
+from securefed.rul.drafting.survey import Floats, Groups, Survey, is_named
 from securefed.rul.drafting.suspects import FAILURE_WORDS
 from securefed.rul.site_tables import ISO_WEEKS
 
@@ -132,6 +131,10 @@ def check_one_row_assets(survey: Survey) -> None:
         )
 
 
+def _digits(texts: Iterable[str]) -> Floats:
+    return np.array([re.sub(r"\.0+$|\W", "", text) for text in texts], float)
+
+
 def declare_compact_dates(site: Site, asset: str, notes: list[str]) -> None:
     """Give the site's form the pattern of any column whose numbers are all dates."""
     first = site.sheets[0]
@@ -140,14 +143,16 @@ def declare_compact_dates(site: Site, asset: str, notes: list[str]) -> None:
         if (
             key(name) == key(asset)
             or not head
-            or not all(re.fullmatch(r"\d{5,14}", text) for text in head[1])
+            or not all(re.fullmatch(r"\d{5,14}(\.0+)?|\d\d?(\W\d{3}){2}", text) for text in head[1])
         ):
             continue
-        try:
-            values = np.concatenate([next(cells.numbers(table, [name])) for table in site.sheets])
-        except InputError:
+        if not any(writes_dates(_digits(head[1]), own) for own in PATTERNS):
             continue
-        values = pd.unique(values[~np.isnan(values)])
+        try:
+            texts = {text for table in site.sheets for text in cells.labels(table, name)[1] if text}
+            values = _digits(texts)
+        except ValueError:  # as an `InputError` is too
+            continue
         fitting = [
             own
             for own in PATTERNS

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from securefed.rul.data import cells
-from securefed.rul.data.names import key, label_key
+from securefed.rul.data.names import key, value_key
 from securefed.rul.drafting.survey import Groups, Labels, Survey, is_named
 
 FAILED = r"(has |is |machine )?(failed|failure|fails?|event|broken)"
@@ -84,14 +84,14 @@ def _by_values(
     survey: Survey, in_time: Groups, name: str, labels: Labels, taken: list[str]
 ) -> Suspect | None:
     codes, values = labels
-    words, counts = list(map(label_key, values)), np.bincount(codes, minlength=len(values))
+    words, counts = list(map(value_key, values)), np.bincount(codes, minlength=len(values))
     is_constant = in_time.holds_constant(codes)
     inner = set(codes[in_time.order][~in_time.is_last].tolist())
     final = [] if is_constant else [value for code, value in enumerate(values) if code not in inner]
     said = [value for value, word in zip(values, words, strict=True) if word in FAILURE_WORDS]
     # The values that may mean a failure
     open_values = [
-        value for value in (final or values) if value and not re.search(NO_FAILURE, label_key(value))
+        value for value in (final or values) if value and not re.search(NO_FAILURE, value_key(value))
     ]
     is_standard = set(words) <= {*cells.YES, *cells.NO, ""}
     doubtful = Suspect(name, list(filter(None, values)), is_final=len(final) == len(values) - 1 > 0)
@@ -111,7 +111,7 @@ def _by_values(
         if is_marked.sum() < 2 or _look_sounder(survey, in_time, is_marked, taken):
             return doubtful
         return replace(
-            doubtful, when="" if is_standard and label_key(final[0]) in cells.YES else f"= {final[0]}"
+            doubtful, when="" if is_standard and value_key(final[0]) in cells.YES else f"= {final[0]}"
         )
     if doubtful.is_final or is_named(name, f"{FAILED}|{STATE}|.*fail.*"):
         return doubtful
@@ -134,7 +134,7 @@ def _may_code_outcomes(survey: Survey, in_time: Groups, labels: Labels) -> bool:
     codes, values = labels
     if (
         len(values) != 2
-        or not set(map(label_key, values)) <= CODES
+        or not set(map(value_key, values)) <= CODES
         or Groups.of(survey.site).holds_constant(codes)
     ):
         return False
