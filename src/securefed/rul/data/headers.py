@@ -23,7 +23,7 @@ class NoHeader(InputError):
 
 def is_word(cell: str) -> bool:
     """Whether a cell holds something other than a number, a date or a gap."""
-    return cell.strip().lower() not in GAPS and not _VALUE.fullmatch(cell.strip())
+    return cell.strip().lower() not in GAPS and not _VALUE.fullmatch(key(cell).upper())
 
 
 def header_score(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> tuple[tuple[int, bool, int], int]:

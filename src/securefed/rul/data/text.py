@@ -36,10 +36,15 @@ def read_text(file: File, wanted: Collection[str], header: Sequence[str]) -> She
     delimiter = max(scores, key=lambda mark: scores[mark][0])
     score, index = scores[delimiter]
     header_row: int | None = index + 1
-    bare = {}  # by delimiter, the first row and the width of a table without a header
-    if not score[2] or may_be_data(score, heads[delimiter][index]):
-        starts = {mark: start_without_header(rows) for mark, rows in heads.items()}
-        bare = {mark: (start, len(heads[mark][start])) for mark, start in starts.items() if start is not None}
+    # Commas and spaces also stand inside cells, so they part those of a bare table only if its
+    # header is in doubt.
+    is_in_doubt = not score[2] or may_be_data(score, heads[delimiter][index])
+    starts = {
+        mark: start_without_header(rows)
+        for mark, rows in heads.items()
+        if is_in_doubt or not (score[0] or mark in ", ")
+    }
+    bare = {mark: (start, len(heads[mark][start])) for mark, start in starts.items() if start is not None}
     if fitting := [mark for mark, (_, width) in bare.items() if width == len(header)]:
         delimiter, names, skip, header_row = fitting[0], list(header), bare[fitting[0]][0], None
     elif bare or not score[2]:
