@@ -14,6 +14,7 @@ from small_fleets import as_frame, make_asset, make_federation
 import securefed
 from securefed.errors import InputError
 from securefed.experiments.run import prepare
+from securefed.rul.data.federations import load_federation
 from securefed.rul.features import pipelines
 from securefed.rul.fleet import Asset
 
@@ -128,3 +129,13 @@ def test_many_assets_share_a_batch_only_where_no_epsilon_forbids_it(epsilon, mon
             features, pipelines.pipeline_of(plan).compute(plan, fitted, asset), atol=1e-5
         )
     assert bool(batches) == (epsilon is None)
+
+
+def test_clients_share_a_table_only_if_their_assets_have_different_names():
+    failures = pd.concat(tables["failures"] for tables in FRAMES.values())
+    frames = {name: tables | {"failures": failures} for name, tables in FRAMES.items()}
+    fleet = load_federation(PLAN, frames=frames).fleets["b"]
+    assert sum(asset.failures for asset in fleet.train) == len(FRAMES["b"]["failures"])
+    frames["b"] = {name: table if name == "failures" else table.copy() for name, table in frames["a"].items()}
+    with pytest.raises(InputError, match="share a table of failures, and both have an asset"):
+        load_federation(PLAN, frames=frames)

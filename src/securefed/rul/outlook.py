@@ -64,9 +64,7 @@ class Outlook:
     def readings(
         self,
     ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
-        """The last readings, their lowest and highest values in training, and which lie well
-        outside those.
-        """
+        """The last readings, the lowest and highest in training, and which lie well outside those."""
         latest = np.array([asset.sensors[-1] for asset in self.assets])
         regime = np.array([asset.regime[-1] for asset in self.assets])
         lowest = highest = np.full(latest.shape, np.nan)

@@ -29,9 +29,7 @@ def split_condition(text: str | None) -> tuple[str, str] | None:
 
 
 class Mark(NamedTuple):
-    """The `column` that marks failures or repairs, and the `condition` under which it does, if yes
-    does not.
-    """
+    """A `column` that marks failures or repairs: by its `condition`, or without one by saying yes."""
 
     column: str
     condition: tuple[str, str] | None

@@ -250,8 +250,7 @@ def _sensors(records: Records) -> NDArray[np.float64]:
         if is_needed and np.isnan(records.columns[name]).all():
             raise InputError(
                 f"{records.where(0, name)}: no row has a reading; leave it out of data.features, "
-                "or list it in "
-                "data.optional if other sites have it"
+                "or list it in data.optional if other sites have it"
             )
     return np.stack([records.columns.pop(name) for name in records.data.features], axis=1)
 

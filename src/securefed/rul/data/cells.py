@@ -215,6 +215,11 @@ def few_labels(table: Sheet, name: str, most: int) -> tuple[NDArray[np.int64], l
         return None
 
 
+def few_values(table: Sheet, name: str, most: int) -> list[str]:
+    """The different values among the column's `few_labels`, or none."""
+    return found[1] if (found := few_labels(table, name, most)) else []
+
+
 def holds(table: Sheet, name: str, label: str) -> NDArray[np.bool_]:
     """Which cells hold this `label`. Any other text may stand in the column."""
     column = table[name]

@@ -85,8 +85,8 @@ def _regime_labels(table: Sheet, name: str) -> NDArray[np.uint64]:
     codes, texts = cells.labels(table, name)
     if len(texts) > MAX_REGIME_LABELS:
         raise InputError(
-            f"{table.where(int((codes == MAX_REGIME_LABELS).argmax()), name)}: over {MAX_REGIME_LABELS} "
-            "different regimes; a measured setting needs edges in data.bins"
+            f"{table.where(int((codes == MAX_REGIME_LABELS).argmax()), name)}: "
+            f"over {MAX_REGIME_LABELS} different regimes; a measured setting needs edges in data.bins"
         )
     keys = [label_key(text) for text in texts]
     return np.where([text in ("", "nan") for text in keys], np.uint64(0), label_hashes(keys))[codes]

@@ -54,8 +54,8 @@ def read_current(
             and all(getattr(site, side) is not None for site in sites)
         ):
             raise InputError(
-                f"the model counts age from an asset's last repair or failure, and had a table of {side} in "
-                f"training: give it with --{side} ({side}= in Python), "
+                "the model counts age from an asset's last repair or failure, "
+                f"and had a table of {side} in training: give it with --{side} ({side}= in Python), "
                 "or --whole-histories if there were none"
             )
     assets, more = read_assets(source, data, role="predict", beside=beside, form=_common_form(sites))

@@ -46,9 +46,7 @@ class Histories:
         return Clock(self.stamps[self._records.starts[asset]], self._unit, self._scale)
 
     def lives(self, asset: int, record: Asset) -> Iterator[tuple[Asset, float, float]]:
-        """Each life in the `record` of an asset, with the clock's times at its birth and at the end
-        before it.
-        """
+        """Each life in an asset's `record`, with the clock's times at its birth and at the end before."""
         records, data, clock, times = self._records, self._data, self.clock(asset), record.age
         rows = slice(*records.starts[asset : asset + 2])
         stops = clock.since_first(self._stops[rows]) if data.stop else times

@@ -73,9 +73,8 @@ def without_summary(table: Sheet) -> Sheet:
             table.notes.append(f"left out row {table.rows[row]} of {table.source}, which sums it up")
         elif _sums_up(table, row):
             raise InputError(
-                f"{table.source}, row {table.rows[row]}: "
-                f"{labels[0]!r:.60} holds the sums or the means of the "
-                "rows above it: delete it, or call it Total"
+                f"{table.source}, row {table.rows[row]}: {labels[0]!r:.60} holds the sums or the means of "
+                "the rows above it: delete it, or call it Total"
             )
     return table if keep.all() else table.only(keep)
 

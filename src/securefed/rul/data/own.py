@@ -6,6 +6,7 @@ from typing import Any
 
 from securefed.errors import InputError
 from securefed.rul.data.assets import read_records, to_assets
+from securefed.rul.data.side_tables import join_key
 from securefed.rul.data.sources import Source
 from securefed.rul.data.spelling import Spelling
 from securefed.rul.fleet import Asset, Federation, Fleet
@@ -51,6 +52,7 @@ def load_plan(plan: Plan, folder: Path, frames: Mapping[str, Any]) -> Federation
         fleets[member.name], data = read_site(
             own, data, member.form, member.name, listed=bool(plan.data.features)
         )
+    _refuse_shared_names(sources, fleets)
     tables = plan.model_dump(exclude_unset=True)
     tables["data"]["features"] = data.features
     return Federation(Plan.parse(tables), fleets)
@@ -76,7 +78,24 @@ def _refuse_reuse(sources: Mapping[str, Mapping[str, Source]]) -> None:
     """An asset at two clients would have twice the influence that epsilon allows it."""
     owners: dict[Path | int, str] = {}
     for name, own in sources.items():
-        train = own["train"]
-        identity = Path(train).resolve() if isinstance(train, str | Path) else id(train)
+        identity = _identity(own["train"])
         if owners.setdefault(identity, name) != name:
             raise InputError(f"clients: {owners[identity]!r} and {name!r} train on the same data")
+
+
+def _refuse_shared_names(sources: Mapping[str, Mapping[str, Source]], fleets: Mapping[str, Fleet]) -> None:
+    """A side table that serves several clients cannot tell their assets of one name apart."""
+    owners: dict[tuple[Path | int, str], str] = {}
+    for client, own in sources.items():
+        for side in own.keys() & set(SIDE_TABLES):
+            table = _identity(own[side])
+            for asset in fleets[client].train:
+                if (other := owners.setdefault((table, join_key(asset.name)), client)) != client:
+                    raise InputError(
+                        f"clients: {other!r} and {client!r} share a table of {side}, "
+                        f"and both have an asset {asset.name!r}: give each its own table"
+                    )
+
+
+def _identity(source: Source) -> Path | int:
+    return Path(source).resolve() if isinstance(source, str | Path) else id(source)

@@ -291,9 +291,8 @@ class Records:
                 continue
             if side in unsettled:
                 raise table.header_error(
-                    f"{time!r} has no time of day, as other tables have: "
-                    f"put whole_days = {unsettled} into the "
-                    "form, or whole_days = [] if those were at midnight"
+                    f"{time!r} has no time of day, as other tables have: put whole_days = {unsettled} into "
+                    "the form, or whole_days = [] if those were at midnight"
                 )
             if gives_zones(table, time) != self._has_zones and not are_whole_days(logs[side]):
                 raise table.header_error(f"{time!r} and the readings should both give time zones, or neither")
@@ -303,8 +302,8 @@ class Records:
         # A few assets may well have had no failure or repair.
         if (owner < 0).all() and (self.role == "train" or len(self.names) >= MANY_ASSETS):
             raise InputError(
-                f"{table.where(0, self.data.asset)}: no row names an asset of the readings, such as "
-                f"{self.names[0]!r}: spell them alike, or leave only the header"
+                f"{table.where(0, self.data.asset)}: no row names an asset of the readings, "
+                f"such as {self.names[0]!r}: spell them alike, or leave only the header"
             )
         if (owner < 0).any():
             row = int((owner < 0).argmax())

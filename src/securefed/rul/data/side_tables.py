@@ -80,11 +80,11 @@ def ends_log(table: Sheet, side: SideTable, data: Data, owner: NDArray[np.int64]
         counts = marks(table, mark)
     elif side == "failures":
         for name in others:
-            words = set(map(label_key, (cells.few_labels(table, name, 10) or (None, []))[1]))
+            words = set(map(label_key, cells.few_values(table, name, 10)))
             if words & set(cells.YES) and words & set(cells.NO) and words <= {*cells.YES, *cells.NO, ""}:
                 raise table.header_error(
-                    f"column {name!r} may say which rows are failures: name it with --failed, or as "
-                    "data.failed, or remove it"
+                    f"column {name!r} may say which rows are failures: name it with --failed, "
+                    "or as data.failed, or remove it"
                 )
     if data.component:
         named = [cells.holds(table, name, data.component) for name in others]

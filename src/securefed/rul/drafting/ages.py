@@ -64,6 +64,6 @@ def time_is_age(time: str, fleets: Mapping[str, Sequence[Asset]], scales: Mappin
     if np.quantile(starts, MOSTLY) <= early:
         return True
     raise InputError(
-        f"the records start at {time!r} {starts.min():g} to {starts.max():g}: give --age '{time}' if that is "
-        "an asset's age, or --whole-histories if each was new on its first row"
+        f"the records start at {time!r} {starts.min():g} to {starts.max():g}: give --age '{time}' if that "
+        "is an asset's age, or --whole-histories if each was new on its first row"
     )

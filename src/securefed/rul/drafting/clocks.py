@@ -149,9 +149,7 @@ def time_columns(survey: Survey, given: Given, notes: list[str]) -> dict[str, An
 
 
 def _spans(survey: Survey) -> Iterator[tuple[str, str]]:
-    """The pairs of columns in which a row's stop is mostly the next row's start, or the day or step
-    before it.
-    """
+    """The pairs of columns in which a row mostly stops where the next starts, or one day or step earlier."""
     rows = survey.assets.order[:SAMPLE]
     sample = {name: values[rows] for name, values in survey.numbers.items()}
     for start, starts in sample.items():

@@ -10,16 +10,12 @@ from securefed.rul.data.layout import arranged
 from securefed.rul.data.names import key
 from securefed.rul.drafting import failures
 from securefed.rul.drafting.ages import age_column
-from securefed.rul.drafting.arrangement import (
-    asset_column,
-    check_one_row_assets,
-    declare_clock,
-    declare_compact_dates,
-    long_format,
-)
+from securefed.rul.drafting.asset_names import asset_column, check_one_row_assets
 from securefed.rul.drafting.clocks import TIME, has_closing_rows, marks_only_changes, time_columns
+from securefed.rul.drafting.dates import declare_clock, declare_compact_dates
 from securefed.rul.drafting.given import Given
 from securefed.rul.drafting.inputs import add_inputs, event_codes
+from securefed.rul.drafting.long_format import long_format
 from securefed.rul.drafting.sites import Site
 from securefed.rul.drafting.survey import Groups, Survey, is_named
 from securefed.rul.drafting.suspects import suspects
@@ -135,10 +131,11 @@ def _arrange(sites: Sequence[Site], given: Given, notes: list[str]) -> str:
         site.sheets = [arranged(table, asset, date) for table in site.sheets]
         declare_compact_dates(site, asset, notes)
         if long := long_format(site.sheets, asset, given):
-            site.declare(long=long[1:])
-            site.sheets = [arranged(table, asset, long[0]) for table in site.sheets]
+            site.declare(long=(long.sensor, long.reading))
+            site.sheets = [arranged(table, asset, long.time) for table in site.sheets]
             notes.append(
-                f"the rows are in long format: {long[1]!r} names the sensor, and {long[2]!r} has its reading"
+                f"the rows are in long format: {long.sensor!r} names the sensor, "
+                f"and {long.reading!r} has its reading"
             )
     if given.long and not any(site.spelling.form.long for site in sites):
         for name in given.long:

@@ -25,21 +25,15 @@ from securefed.rul.fleet import Asset, lives_of
 from securefed.rul.plan import Data, Plan
 
 HEADING = """\
-# Every client and the coordinator will see this plan, all but its file paths. The values that the
+# Every client and the coordinator will see this plan, all but its paths and forms. The values that the
 # line `drafted` names came from your data, and epsilon does not cover them. Check that you are willing
 # to publish them, or put in values that are public already. Then delete that line: until you do,
 # `securefed run` works, but `serve` and `join` refuse the plan.
 drafted = {drafted}
 
 """
-PUBLISHED = (
-    "features",
-    "regime",
-    "bins",
-    "categories",
-    "events",
-    "optional",
-)  # keys whose values come from data
+FROM_THE_DATA = ("features", "regime", "bins", "categories", "events", "optional")  # keys of [data]
+PUBLISHED = {"bins": "the bin edges", "categories": "the categories", "events": "the event codes"}
 
 
 @dataclass(frozen=True)
@@ -83,21 +77,16 @@ def draft_plan(paths: Sequence[str | Path], out: str | Path = "plan.toml", **opt
         raise InputError(doubt)
     lives = _settle_ages(data, fleets, given, notes)
     _settle_features(data, fleets, notes)
-    by_fraction = _settle_horizon(data, lives, sum(map(len, fleets.values())), given)
-    size = max(
-        _one_digit(sum(map(len, fleets.values())), round),
-        _one_digit(max(map(len, fleets.values())), math.ceil),
-    )
+    sizes = list(map(len, fleets.values()))
+    by_fraction = _settle_horizon(data, lives, sum(sizes), given)
+    size = max(_one_digit(sum(sizes), round), _one_digit(max(sizes), math.ceil))
     clients = [_client(site, _checked(data), out, notes) for site in sites]
 
-    content: dict[str, Any] = {
-        "format": 1,
-        "name": "federation" if out.stem == "plan" else out.stem,
-        "data": data,
-    }
-    drafted = [f"data.{name}" for name in PUBLISHED if name in data] + ["data.horizon"] * (
-        given.horizon is None
-    )
+    name = "federation" if out.stem == "plan" else out.stem
+    content: dict[str, Any] = {"format": 1, "name": name, "data": data}
+    drafted = [f"data.{part}" for part in FROM_THE_DATA if part in data]
+    if given.horizon is None:
+        drafted.append("data.horizon")
     if by_fraction:
         content["training"] = {"target": "fraction"}
         drafted.append("training.target")
@@ -116,26 +105,15 @@ def draft_plan(paths: Sequence[str | Path], out: str | Path = "plan.toml", **opt
         content["privacy"] = {"epsilon": given.epsilon, "assets": size}
         drafted.append("privacy.assets")
     plan = Plan.parse(content | {"drafted": drafted, "clients": clients})
-    text = (
-        HEADING.format(drafted=json.dumps(drafted))
-        + tomli_w.dumps(content)
-        + "".join(map(_client_text, clients))
-    )
+    text = HEADING.format(drafted=json.dumps(drafted)) + tomli_w.dumps(content)
+    text += "".join(map(_client_text, clients))
     if given.epsilon is None:
         text += "\n# For differential privacy:\n# [privacy]\n# epsilon = 3\n"
     public = [f"horizon = {data['horizon']:g}", f"assets = {size}"]
-    public += [
-        what
-        for name, what in {
-            "bins": "the bin edges",
-            "categories": "the categories",
-            "events": "the event codes",
-        }.items()
-        if name in data
-    ]
+    public += [words for part, words in PUBLISHED.items() if part in data]
     notes.append(
-        f"the plan will be published, with the column names, {', '.join(public)}: "
-        "check them, and delete the line `drafted` before you deploy it"
+        f"the plan will be published, with the column names, {', '.join(public)}: check them, "
+        "and delete the line `drafted` before you deploy it"
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -161,11 +139,8 @@ def _settle_ages(
     for name, fleet in fleets.items():
         for asset in fleet:
             for number, life in enumerate(asset.lives):
-                unseen = (
-                    life.stamps[0] * given.time_scale.get(name, 1)
-                    if is_age and not (number or life.age[0])
-                    else 0
-                )
+                is_unseen = is_age and not (number or life.age[0])  # The lives were read without the age.
+                unseen = life.stamps[0] * given.time_scale.get(name, 1) if is_unseen else 0
                 lives.append((life.life + unseen, life.failed))
                 starts.append(life.age[0])
     if is_age:
@@ -191,8 +166,7 @@ def _settle_horizon(data: dict[str, Any], lives: list[tuple[float, bool]], asset
             f"{where} marks no asset as failed after its first row, so there is no life to learn"
         )
     short, typical, long = np.percentile(failed, [10, 50, 90])
-    # Where most assets outlive their records or are repaired, the short lives are chance and not a
-    # kind of asset.
+    # Where most assets outlive their records or are repaired, short lives are only chance.
     by_fraction = bool(long > 5 * short) and 2 * len(failed) > len(lives) == assets
     data["horizon"] = (
         _round_up(long if by_fraction else 0.65 * typical) if given.horizon is None else given.horizon
@@ -230,12 +204,11 @@ def _client(site: Site, data: Data, out: Path, notes: list[str]) -> dict[str, An
             paths["test"] = test
         except InputError as error:
             notes.append(f"left out a test file: {error}")
-    entry: dict[str, Any] = {
-        part: _relative(path, out) for part, path in (*paths.items(), *site.beside.items())
-    }
-    return (
-        {"name": site.name} | entry | ({"form": own} if (own := form.model_dump(exclude_none=True)) else {})
-    )
+    entry: dict[str, Any] = {"name": site.name}
+    entry |= {part: _relative(path, out) for part, path in (paths | site.beside).items()}
+    if declared := form.model_dump(exclude_none=True):
+        entry["form"] = declared
+    return entry
 
 
 def _client_text(client: dict[str, Any]) -> str:

@@ -23,9 +23,7 @@ FEWEST_OF_A_KIND = 5  # failed assets, and others, before a column is seen to te
 
 
 def given_marks(given: Given, columns: list[str]) -> dict[str, str]:
-    """The keys of `[data]` for the options `failed` and `repaired`, where a condition may follow
-    the column.
-    """
+    """The keys of `[data]` for `failed` and `repaired`, in which a condition may follow the column."""
     data: dict[str, str] = {}
     for part, text in (("failed", given.failed), ("repaired", given.repaired)):
         match = re.fullmatch(r"(.+?)\s*(<=|>=|!=|<|>|=)\s*(.*)", text or "")
@@ -77,9 +75,9 @@ def check_all_failed(survey: Survey, data: dict[str, Any], sites: Sequence[Site]
         )
     if any("repairs" in site.beside for site in sites):
         raise InputError(
-            "there are repairs, and nothing marks failures: "
-            "give --failures or --failed. If one table holds both, "
-            "give it as --failures and --repairs, with what a failure has, as in --failed type=breakdown"
+            "there are repairs, and nothing marks failures: give --failures or --failed. "
+            "If one table holds both, give it as --failures and --repairs, with what a failure has, "
+            "as in --failed type=breakdown"
         )
     groups, times = survey.assets, survey.numbers.get(data.get("stop") or data["time"])
     ends = (
@@ -90,8 +88,8 @@ def check_all_failed(survey: Survey, data: dict[str, Any], sites: Sequence[Site]
     if together - len(sites) >= max(2, RARE * len(ends)):  # Assets do not fail all at once.
         raise InputError(
             f"{together:,} of {len(ends):,} records end at their site's last time, "
-            "as if those assets still ran, "
-            "and nothing marks failures: give --failed or --failures, or --ends-in-failure if all did fail"
+            "as if those assets still ran, and nothing marks failures: give --failed or --failures, "
+            "or --ends-in-failure if all did fail"
         )
 
 
@@ -103,8 +101,8 @@ def check_repair_marks(survey: Survey, names: list[str]) -> None:
         if said or (re.search(REPAIR, key(name)) and len(values) == 2):
             raise survey.doubt(
                 name,
-                f"may mark repairs, which start a new life: give --repaired '{'='.join([name, *said[:1]])}', "
-                "or name the failures with --failed if it does not",
+                "may mark repairs, which start a new life: give --repaired "
+                f"'{'='.join([name, *said[:1]])}', or name the failures with --failed if it does not",
             )
 
 
@@ -123,9 +121,8 @@ def check_logs(sites: Sequence[Site], data: dict[str, Any], assets: Sequence[int
                 odd = [value for value in values if re.search(others, label_key(value))]
                 if len(values) > 1 and not data.get("component") and (odd or (has_all and len(values) <= 3)):
                     raise table.header_error(
-                        f"column {name!r} may say which rows are {side}: "
-                        f"give --{part} '{name}=VALUE' with those "
-                        f"of {', '.join(values):.200} that are, or --{part} '{name}!=' if all are"
+                        f"column {name!r} may say which rows are {side}: give --{part} '{name}=VALUE' with "
+                        f"those of {', '.join(values):.200} that are, or --{part} '{name}!=' if all are"
                     )
                 if len(values) > 1 and not data.get("component"):
                     notes.append(

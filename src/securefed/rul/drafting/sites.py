@@ -69,8 +69,8 @@ class Site:
         for table in self.sheets[1:]:
             if 2 * len(first & (own := set(map(key, table.names)))) <= max(len(first), len(own)):
                 raise InputError(
-                    f"{self.sheets[0].source} and {table.source} have other columns: "
-                    f"unpack any archive, and name each table that holds no readings with {SIDE_OPTIONS}"
+                    f"{self.sheets[0].source} and {table.source} have other columns: unpack any archive, "
+                    f"and name each table that holds no readings with {SIDE_OPTIONS}"
                 )
         for side, table in self.sides.items():
             if side != "attributes" and len(first) > 3 and set(map(key, table.names)) == first:
@@ -120,7 +120,7 @@ def _is_cmapss(path: Path, header: list[str]) -> bool:
 
 def _names_assets(table: Sheet, name: str, known: set[str]) -> bool:
     """Whether most of a column's values are `known` names, or it holds most of those."""
-    own = set(map(join_key, (cells.few_labels(table, name, len(table.rows)) or (None, []))[1]))
+    own = set(map(join_key, cells.few_values(table, name, len(table.rows))))
     return 2 * len(own & known) > min(len(own), len(known)) and (len(own) > 2 or own <= known)
 
 
