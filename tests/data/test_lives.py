@@ -240,3 +240,9 @@ def test_predict_ignores_planned_repairs_and_refuses_tables_of_other_assets():
             beside={"repairs": log("2024-03-02")},
             **options,
         )
+
+
+def test_the_readings_are_not_taken_for_a_workbooks_missing_sheet_of_failures(tmp_path):
+    rows().to_excel(path := tmp_path / "today.xlsx", index=False)
+    with pytest.raises(InputError, match="no sheet or table of failures"):
+        read(path, "predict", {"failures": path})

@@ -6,6 +6,7 @@ from typing import Any
 
 from securefed.errors import InputError
 from securefed.rul.data.assets import Notes, read_assets
+from securefed.rul.data.files import EXCEL
 from securefed.rul.data.sources import Source
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Data
@@ -37,12 +38,13 @@ def read_current(
         source = _readings_in(Path(source), sites)
         sites = [site for site in sites if site.train == source.name] or sites
         for side in SIDE_TABLES:
-            names = {getattr(site, side) for site in sites} - {None, ""}
-            paths = {place / name for name in names for place in (source, source.parent)}
-            if any(
-                getattr(site, side) == site.train for site in sites if site.train
-            ):  # sheets of one workbook
-                paths = {source}
+            paths = set()
+            for site in sites:
+                name = getattr(site, side)
+                if name and name != site.train:
+                    paths |= {source / name, source.parent / name} - {source}
+                elif name and source.suffix.lower() in EXCEL:  # It was a sheet beside the readings.
+                    paths.add(source)
             if side not in beside and len(found := [path for path in paths if path.exists()]) == 1:
                 beside[side] = found[0]
                 notes.append(f"took the {side} from {found[0]}")

@@ -264,6 +264,9 @@ class Records:
         for side, table in self._beside.items():
             if table is None:
                 continue
+            is_readings = (table.source, table.names) == (self._tables[0].source, self._tables[0].names)
+            if is_readings and side in ("failures", "repairs") and side not in data.marks:
+                raise table.header_error(f"these are the readings, and there is no sheet or table of {side}")
             owner = self._owners(table)
             if side == "attributes":
                 self._add_attributes(table, owner)
