@@ -104,9 +104,7 @@ def fleet_report(outlook: Outlook) -> str:
 
 def _numbers(outlook: Outlook, rows: NDArray[np.intp]) -> pd.DataFrame:
     table = outlook.rows.iloc[rows].reset_index(drop=True)
-    table = with_intervals(outlook.plan, table, outlook.level, outlook.within)
-    table.loc[table["rul"].isna(), table.columns.intersection(["low", "high", "risk"])] = np.nan
-    return table
+    return with_intervals(outlook.plan, table, outlook.level, outlook.within)
 
 
 def _histories(outlook: Outlook, ends: NDArray[np.intp], order: NDArray[np.intp]) -> list[list[int]]:

@@ -91,8 +91,8 @@ def site_evidence(
         unseen: the scored assets are among `train`.
     """
     losses, failures = dict[str, Column](), 0
-    if shared is not None and len(outcomes := Outcomes.of(plan, shared)):
-        names = shared["asset"].groupby(Lives.of(shared).asset).first().to_numpy()[outcomes.asset]
+    if shared is not None and len(outcomes := Outcomes.of(plan, shared, lives := Lives.of(shared))):
+        names = shared["asset"].groupby(lives.asset).first().to_numpy()[outcomes.asset]
         models = {"shared": outcomes} | ({} if alone is None else {"alone": Outcomes.of(plan, alone)})
         losses = _losses(models, AgeAlone.fitted(train, outcomes.age, names if unseen else None))
         # The lives of one machine are not independent, so the confidence rests on machines.

@@ -25,7 +25,10 @@ def bounds(forecast: Forecast, rul: Column, level: float) -> tuple[Column, Colum
 def with_intervals(
     plan: Plan, rows: pd.DataFrame, level: float = LEVEL, within: float | None = None
 ) -> pd.DataFrame:
-    """Set `low` and `high` in `rows`, a table of predictions, and the `risk` of failing `within` a time."""
+    """Set `low` and `high` in `rows`, a table of predictions, and the `risk` of failing `within` a time.
+
+    They are NaN where `rul` is.
+    """
     if rows["location"].isna().all():
         if within is not None:
             remedy = "train again with this version of securefed, and with intervals, as the default has"
@@ -41,7 +44,7 @@ def with_intervals(
     forecast = Forecast.of(plan, *(rows[name].to_numpy(float) for name in ("location", "scale", "age")))
     rows["low"], rows["high"] = bounds(forecast, rows["rul"].to_numpy(), float(level))
     if within is not None:
-        rows["risk"] = forecast.risk(float(within))
+        rows["risk"] = np.where(rows["rul"].isna(), np.nan, forecast.risk(float(within)))
     return rows
 
 

@@ -35,6 +35,7 @@ from securefed.rul.training import is_own
 if TYPE_CHECKING:
     from torch import nn
 
+SHOWN = ("asset", "time", "rul", "low", "high", "risk", "problem")  # by `predict`
 MOST_NAMED = 20  # assets in one warning
 
 
@@ -56,7 +57,7 @@ class Predictor:
         client: str,
         learnt: Tensors,
         assets: Sequence[Asset],
-        tables: SiteTables | None = None,
+        tables: SiteTables,
     ) -> Self:
         """The model of a client whose own training assets are `assets`, from these `tables`."""
         return cls(plan, model, client, learnt, (Profile.of(list(assets), plan.data, tables),))
@@ -115,12 +116,7 @@ class Predictor:
         if not every_row:
             rows = rows.iloc[np.cumsum([len(asset) for asset in assets]) - 1].reset_index(drop=True)
         rows = with_intervals(self.plan, rows, level, within)
-        numbers = {
-            name: rows[name].where(rows["rul"].notna())
-            for name in ("rul", "low", "high", "risk")
-            if name in rows
-        }
-        rows = rows[["asset", "time"]].assign(**numbers, problem=rows["problem"])
+        rows = rows[[name for name in SHOWN if name in rows]]
         if explain:
             return rows
         if lines := describe_problems(rows, most_causes=MOST_NAMED):

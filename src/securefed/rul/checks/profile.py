@@ -37,9 +37,9 @@ class Profile:
     tables: SiteTables = NO_TABLES
 
     @classmethod
-    def of(cls, assets: list[Asset], data: Data, tables: SiteTables | None = None) -> Self:
+    def of(cls, assets: list[Asset], data: Data, tables: SiteTables = NO_TABLES) -> Self:
         """The profile of a site's training `assets` from these `tables`, under the plan's `data` table."""
-        tables, lives = tables or SiteTables(), lives_of(assets)
+        lives = lives_of(assets)
         lengths = [life.life for life in lives if life.failed and len(life) > 1]
         period = min(data.horizon, float(np.median(lengths or data.horizon)))
         # Timestamps that agree only show that a test began on one day.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from securefed.rul.data.regimes import places_among
 from securefed.rul.features.readings import MISSING_CODES
 from securefed.rul.fleet import Asset
 
@@ -38,8 +39,8 @@ class Ranges:
 
     def at(self, regime: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The lowest and the highest readings for rows in these regimes."""
-        places = np.minimum(self.range_regimes.searchsorted(regime), len(self.range_regimes) - 1)
-        known = np.where(self.range_regimes[places] == regime, 0, np.nan)[:, None]
+        places, is_known = places_among(self.range_regimes, regime)
+        known = np.where(is_known, 0, np.nan)[:, None]
         return self.lowest[places] + known, self.highest[places] + known
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from securefed.rul.data.regimes import places_among
 from securefed.rul.fleet import Asset
 
 ROWS = 5  # at either end of a record
@@ -54,9 +55,9 @@ class Wear:
 
     def _departures(self, asset: Asset, rows: slice) -> NDArray[np.float64]:
         """Each sensor's mean departure from new over these rows, as far as their regimes are known."""
-        places = np.minimum(self.regimes.searchsorted(asset.regime[rows]), len(self.regimes) - 1)
+        places, is_listed = places_among(self.regimes, asset.regime[rows])
         departures = asset.sensors[rows] - self.new[places]
-        known = (self.regimes[places] == asset.regime[rows])[:, None] & ~np.isnan(departures)
+        known = is_listed[:, None] & ~np.isnan(departures)
         return np.where(known, departures, 0).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
 
 

@@ -12,8 +12,6 @@ from securefed.rul.fleet import Asset
 from securefed.rul.plan import Data
 from securefed.rul.site_tables import SIDE_TABLES, Form, SiteTables
 
-NAME_THE_SITE = "name the site with --client, or in `load`"
-
 
 def read_current(
     source: Source,
@@ -78,7 +76,9 @@ def _common_form(sites: Sequence[SiteTables]) -> Form:
         if name == "time_scale":
             values = [value or 1 for value in values]
         if name in ("time_scale", "missing") and any(value != values[0] for value in values):
-            raise InputError(f"the sites differ in their form's {name}: {NAME_THE_SITE}")
+            raise InputError(
+                f"the sites differ in their form's {name}: name the site with --client, or in `load`"
+            )
         known = [value for value in values if value is not None]
         if known and (name == "until" or all(value == known[0] for value in known)):
             common[name] = known[0]

@@ -27,10 +27,9 @@ class Histories:
         self.stamps = _whole_if_possible(columns[data.time])
         self._unit, self._scale = MICROSECONDS[data.time_unit or "seconds"], form.time_scale or 1.0
         self._limited = columns[data.limit.column] if data.limit else None
-        self._until = None
+        self._newest, self._until = self.stamps.max(keepdims=True), None
         if form.until and data.time_unit and data.changes_only:
-            self._until = self.stamps.max() if records.role == "predict" else np.datetime64(form.until, "us")
-        self._newest = self.stamps.max(keepdims=True)
+            self._until = self._newest[0] if records.role == "predict" else np.datetime64(form.until, "us")
         self._too_late = self._unseen = 0
         if data.stop:
             stops, is_last = columns[data.stop], np.isin(np.arange(1, len(self.stamps) + 1), records.starts)

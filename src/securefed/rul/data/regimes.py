@@ -38,3 +38,11 @@ def label_hashes(labels: Sequence[str]) -> NDArray[np.uint64]:
     """A 64-bit hash of each regime's label, which is the same at every client."""
     digests = b"".join(hashlib.sha256(json.dumps(label).encode()).digest()[:8] for label in labels)
     return np.frombuffer(digests, "<u8")
+
+
+def places_among(
+    listed: NDArray[np.int64], codes: NDArray[np.int64]
+) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """Each code's place among the rising `listed` ones, and whether it is there at all."""
+    places = np.minimum(listed.searchsorted(codes), len(listed) - 1)
+    return places, listed[places] == codes

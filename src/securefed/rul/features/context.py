@@ -26,10 +26,8 @@ def recorded_names(data: Data) -> list[tuple[str, str]]:
 
 def unknown_names(data: Data) -> list[str]:
     """The names of the last features, which say what a record lacks."""
-    return [f"lacks {name}" for name in data.optional or ()] + [
-        "unseen life",
-        "unseen share",
-    ] * data.starts_late
+    names = [f"lacks {name}" for name in data.optional or ()]
+    return [*names, "unseen life", "unseen share"] if data.starts_late else names
 
 
 def context_names(data: Data) -> list[str]:

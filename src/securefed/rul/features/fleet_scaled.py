@@ -10,7 +10,7 @@ from securefed.learning import union
 from securefed.learning.moments import Moments
 from securefed.learning.trainer import Tensors
 from securefed.protocol.learner import Query, Vector
-from securefed.rul.data.regimes import numbered_regimes
+from securefed.rul.data.regimes import numbered_regimes, places_among
 from securefed.rul.fleet import Asset
 from securefed.rul.plan import Plan
 
@@ -62,8 +62,7 @@ def rows_of_regimes(
     """Each regime's row in statistics of `count` rows, and whether it has one."""
     if REGIMES not in fitted:  # the plan numbers the regimes, or format 1 folded their codes into its rows
         return codes % count, np.ones(codes.shape, bool)
-    rows = np.minimum(fitted[REGIMES].searchsorted(codes), count - 1)
-    return rows, fitted[REGIMES][rows] == codes
+    return places_among(fitted[REGIMES], codes)
 
 
 def statistics_of(asset: Asset, fitted: Tensors) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
