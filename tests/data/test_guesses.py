@@ -258,3 +258,15 @@ def test_one_log_may_hold_failures_and_repairs_and_be_a_sheet(tmp_path):
     first = load_federation(out).fleets["plant"].train[0]
     own = log[log["machine"] == first.name].sort_values("date")
     assert [life.failed for life in first.lives][: len(own)] == list(own["part"] == "breakdown")
+
+
+def test_what_came_from_the_data_is_marked_and_no_form_or_path_is_signed(tmp_path):
+    tables = plant(0)
+    tables["train"] = tables["train"][tables["train"]["date"] > "2024-03-20"]
+    plan = securefed.draft_plan(
+        [write_plant(tmp_path / "a", tables)], tmp_path / "plan.toml", missing=["kaputt"]
+    ).plan
+    assert {"data.categories", "data.events", "data.late_starts"} <= set(plan.drafted)
+    for local in ("kaputt", "failures.csv", "maintenance.csv", "machines.csv", "errors.csv"):
+        assert local in plan.to_toml()
+        assert local.encode() not in plan.public_bytes()

@@ -246,3 +246,10 @@ def test_the_readings_are_not_taken_for_a_workbooks_missing_sheet_of_failures(tm
     rows().to_excel(path := tmp_path / "today.xlsx", index=False)
     with pytest.raises(InputError, match="no sheet or table of failures"):
         read(path, "predict", {"failures": path})
+
+
+def test_no_reading_sees_a_later_attribute():
+    beside = {"attributes": log(6, crack=[3.5])}
+    (asset,), notes = read(rows(), beside=beside, features=["x", "crack"], ends_in_failure=True)
+    np.testing.assert_array_equal(asset.sensors[:, 1], [nan] * 5 + [3.5] * 3)
+    assert any("at their first reading" in note for note in notes)

@@ -9,7 +9,7 @@ import pytest
 import tomli_w
 from deployments import Deployment
 from plants import FILES, plant, write_plant
-from small_fleets import as_frame, make_asset, make_federation
+from small_fleets import as_frame, make_asset, make_federation, sum_to_the_end
 
 import securefed
 from securefed.errors import InputError
@@ -17,6 +17,7 @@ from securefed.experiments.run import prepare
 from securefed.rul.data.federations import load_federation
 from securefed.rul.features import pipelines
 from securefed.rul.fleet import Asset
+from securefed.rul.models import lifetime, network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DATA = {
@@ -139,3 +140,20 @@ def test_clients_share_a_table_only_if_their_assets_have_different_names():
     frames["b"] = {name: table if name == "failures" else table.copy() for name, table in frames["a"].items()}
     with pytest.raises(InputError, match="share a table of failures, and both have an asset"):
         load_federation(PLAN, frames=frames)
+
+
+@pytest.mark.parametrize("model", ["lifetime", "trend"])
+@pytest.mark.parametrize("epsilon", [None, 3])
+def test_calibration_takes_many_assets_in_one_pass_only_without_epsilon(model, epsilon, monkeypatch):
+    seen, passes = [], network.passes
+
+    def watched(module, inputs, *, together):
+        seen.append(together)
+        return passes(module, inputs, together=together)
+
+    for module in (network, lifetime):
+        monkeypatch.setattr(module, "passes", watched)
+        monkeypatch.setattr(module, "FEWEST_BATCHED", 1)
+    options = {"model": model, "rounds": 1, "epsilon": epsilon, "assets": epsilon and 5000}
+    sum_to_the_end(list(prepare(make_federation(), **options).learners().values()))
+    assert set(seen) == {epsilon is None}

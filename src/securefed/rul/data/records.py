@@ -321,9 +321,10 @@ class Records:
         values, rows = attribute_columns(table, data, names, owner, self.starts, self.columns[data.time])
         for name, own in values.items():
             self.columns[name] = np.append(own, own.dtype.type(GAP_BY_KIND[own.dtype.kind]))[rows]
-        if (lacking := np.flatnonzero(rows[self.starts[1:] - 1] < 0)).size:
+        if (lacking := np.flatnonzero(rows[self.starts[:-1]] < 0)).size:
             table.notes.append(
-                f"{len(lacking):,} assets have no row in {table.source}, such as {self.names[lacking[0]]!r}"
+                f"{len(lacking):,} assets have no row in {table.source} that holds at their first reading, "
+                f"such as {self.names[lacking[0]]!r}"
             )
 
     def _add_events(

@@ -108,7 +108,7 @@ def attribute_columns(
     """These columns of the attributes, and for each reading its row among them, or -1.
 
     `starts` has each asset's first reading, and `times` each reading's time. If the table has a time column,
-    a row holds from its time on, and an asset's first row also before it.
+    a row holds from its time on, so that no reading sees a later one.
     """
     values = read_inputs(table, data, [name for name in names if name in input_columns(data)])
     if (mark := data.marks.get("failures")) and mark.column in names:
@@ -126,7 +126,5 @@ def attribute_columns(
     firsts, rows = owner[order].searchsorted(np.arange(len(starts))), np.empty(len(times), np.intp)
     for (start, end), (first, last) in zip(pairwise(starts), pairwise(firsts), strict=True):
         own = order[first:last]
-        rows[start:end] = np.append(own[:1] if len(own) else -1, own)[
-            since[own].searchsorted(times[start:end], "right")
-        ]
+        rows[start:end] = np.append(-1, own)[since[own].searchsorted(times[start:end], "right")]
     return values, rows

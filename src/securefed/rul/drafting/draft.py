@@ -32,7 +32,10 @@ HEADING = """\
 drafted = {drafted}
 
 """
-FROM_THE_DATA = ("features", "regime", "bins", "categories", "events", "optional")  # keys of [data]
+FROM_THE_DATA = (  # keys of [data]
+    *("features", "regime", "bins", "categories", "events", "optional"),
+    *("failed_when", "age", "late_starts", "changes_only"),
+)
 PUBLISHED = {"bins": "the bin edges", "categories": "the categories", "events": "the event codes"}
 
 
