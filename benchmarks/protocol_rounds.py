@@ -1,4 +1,4 @@
-"""The cost of many small rounds and of one huge one: python benchmarks/protocol_rounds.py"""
+"""The cost of many small rounds and of two huge ones: python benchmarks/protocol_rounds.py"""
 
 import tempfile
 import time
@@ -10,6 +10,7 @@ import numpy as np
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
 from securefed.transport.inprocess import Simulation, simulate
+from securefed.transport.secure_sum import secure_sum
 
 SCHEMES = {
     "plain": Aggregation(scheme="plain"),
@@ -79,6 +80,17 @@ def huge_round(clients=100, values=1_000_000):
     )
 
 
+def largest_roster(clients=1000, values=10_000):
+    vectors, start = np.random.default_rng(0).uniform(-8, 8, (clients, values)), time.process_time()
+    total = secure_sum(vectors, dropouts=clients // 10, drop=range(0, clients, 10)).total
+    error = np.abs(total - np.delete(vectors, slice(0, None, 10), axis=0).sum(axis=0)).max()
+    print(
+        f"{clients:,} x {values:,} with a tenth dropping: {time.process_time() - start:.0f} CPU s, "
+        f"error {error:.0e}"
+    )
+
+
 if __name__ == "__main__":
     small_rounds()
     huge_round()
+    largest_roster()

@@ -1,13 +1,15 @@
-"""One masked sum with dropout recovery, beside Flower's SecAgg+: python benchmarks/secagg_flower.py
+"""Masked sums with dropout recovery, beside Flower's SecAgg+: python benchmarks/secagg_flower.py
 
-Times are CPU seconds of all parties, for a whole run of one round, from `hello` to `finish`. Flower runs its
-own workflow, client mod and FedAvg on the full graph, over a grid that does not serialise messages.
+Times are median CPU seconds of all parties. A steady round is one in the middle of a run, and a single sum is
+a whole run of one round, from the making of identities to `finish`. Flower sets up anew in every round. It
+runs its own workflow, client mod and FedAvg on the full graph, over a grid that does not serialise messages.
 """
 
 import gc
 import logging
 import os
 import time
+from collections import defaultdict
 from copy import deepcopy
 
 os.environ |= {
@@ -27,11 +29,10 @@ from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.supercore.task_identity import TaskIdentity
-
-from securefed.transport.secure_sum import secure_sum
+from repeated_sums import repeated_sums
 
 # Clients, values, dropouts allowed, clients that drop, repeats
-CASES = [(4, 112_000, 1, 0, 25), (10, 1_000_000, 3, 0, 9), (50, 100_000, 5, 5, 1)]
+CASES = [(4, 112_000, 1, 0, 25), (10, 1_000_000, 3, 0, 9), (50, 100_000, 5, 5, 2)]
 FIRST_NODE = 100
 
 
@@ -77,34 +78,35 @@ def flower(vectors, dropouts, drop):
     return mean * (clients - drop), grid.uploaded
 
 
-def ours(vectors, dropouts, drop):
-    result = secure_sum(vectors, bound=8.0, dropouts=dropouts, drop=range(drop))
-    return result.total, len(result.uploads[0])
+def timed(system, *arguments, **options):
+    start = time.process_time()
+    outcome = system(*arguments, **options)
+    gc.collect()  # each pays for its own garbage
+    return outcome, time.process_time() - start
 
 
 def main():
     logging.getLogger("flwr").setLevel(logging.ERROR)
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     gc.freeze()
-    print(f"{'':27}{'CPU seconds':>19}{'':8}{'bytes a value':>19}{'largest error':>19}")
-    print(f"{'clients x values, dropping':27}" + f"{'Flower':>9}{'securefed':>10}{'ratio':>8}", end="")
-    print(f"{'Flower':>9}{'securefed':>10}" * 2)
     for clients, values, dropouts, drop, repeats in CASES:
         vectors = np.random.default_rng(0).uniform(-8, 8, (clients, values)).astype(np.float32)
-        truth = vectors[drop:].sum(axis=0, dtype=np.float64)
-        times, sizes, errors = {flower: [], ours: []}, {}, {}
+        truth, times, outcomes = vectors[drop:].sum(axis=0, dtype=np.float64), defaultdict(list), {}
         for _ in range(repeats):
-            for system in times:
-                start = time.process_time()
-                total, uploaded = system(vectors, dropouts, drop)
-                gc.collect()  # each pays for its own garbage
-                times[system].append(time.process_time() - start)
-                sizes[system], errors[system] = uploaded / values, np.abs(total - truth).max()
-        theirs, mine = np.median(times[flower]), np.median(times[ours])
+            outcomes["Flower"], seconds = timed(flower, vectors, dropouts, drop)
+            times["Flower"].append(seconds)
+            for name, reveal in (("steady, revealed", "coordinator"), ("steady, blind", "clients")):
+                *outcomes[name], seconds = repeated_sums(vectors, 4, drop, dropouts=dropouts, reveal=reveal)
+                times[name] += seconds
+            outcomes["single, blind"], seconds = timed(repeated_sums, vectors, 1, drop, dropouts=dropouts)
+            times["single, blind"].append(seconds)
         print(
-            f"{f'{clients} x {values:,}, {drop}':27}{theirs:9.3f}{mine:10.3f}{theirs / mine:7.1f}x"
-            f"{sizes[flower]:9.2f}{sizes[ours]:10.2f}{errors[flower]:9.1e}{errors[ours]:10.1e}"
+            f"{f'{clients} x {values:,}, {drop} dropping':28}  seconds   faster  bytes a value  largest error"
         )
+        for name, (total, uploaded, *_) in outcomes.items():
+            seconds, error = np.median(times[name]), np.abs(total - truth).max()
+            ratio = np.median(times["Flower"]) / seconds
+            print(f"  {name:26}{seconds:9.4f}{ratio:8.1f}x{uploaded / values:15.2f}{error:15.1e}")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,12 @@ def real_data():
     return Path(os.environ["SECUREFED_DATA"])
 
 
+@pytest.fixture(scope="session", autouse=True)
+def witnesses(tmp_path_factory):
+    """Clients keep their witnesses in the user's folder for state."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def flower_log(monkeypatch):
     """`serve` and `join` silence Flower's log for their process, which later tests share."""

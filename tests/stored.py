@@ -26,18 +26,19 @@ def small_module():
     return torch.nn.Linear(2, 1)
 
 
+def embedded_client(agreement, name):
+    data, loss = [(torch.ones(3, 2), torch.ones(3, 1))] * 2, torch.nn.MSELoss()
+    identity = securefed.Identity.load(f"embedded/{name}.pem")
+    return securefed.Client(
+        agreement, identity, small_module(), loss, data, folder=f"embedded/{name}", allow=["no-dp"]
+    )
+
+
 @contextmanager
 def embedded_parties():
     agreement = securefed.Agreement.from_bytes(Path("embedded/agreement").read_bytes())
-    data, loss = [(torch.ones(3, 2), torch.ones(3, 1))] * 2, torch.nn.MSELoss()
     with ExitStack() as stack:
-        clients = {}
-        for name in "abc":
-            identity = securefed.Identity.load(f"embedded/{name}.pem")
-            client = securefed.Client(
-                agreement, identity, small_module(), loss, data, folder=f"embedded/{name}", allow=["no-dp"]
-            )
-            clients[name] = stack.enter_context(client)
+        clients = {name: stack.enter_context(embedded_client(agreement, name)) for name in "abc"}
         yield stack.enter_context(securefed.Coordinator(agreement, folder="embedded/server")), clients
 
 

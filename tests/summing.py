@@ -50,6 +50,11 @@ def true_sum(learners, round, names=None):
     return sum(learners[name].sent[round] for name in names or learners)
 
 
+def reach(simulation, stage, round=0):
+    while (simulation.coordinator.round, simulation.coordinator.stage) != (round, stage):
+        simulation.exchange()
+
+
 def statement(reply, manifest):
     return messages.read_statement(reply[: messages.STATEMENT_BYTES], manifest)
 

@@ -16,9 +16,10 @@ from securefed.audit import review
 from securefed.crypto import ckks, masking
 from securefed.dp.events import Gaussian
 from securefed.learning.budget import Budget
-from securefed.protocol import coordinator, messages
+from securefed.protocol import messages, progress
 from securefed.protocol.release import Release
 from securefed.protocol.replica import Replica
+from securefed.protocol.schemes import mask
 
 FEDERATION = two_regime_federation((3, 5, 4, 6))
 RECOVERING = {"dropouts": 1, "accept_exposure": True}
@@ -72,9 +73,10 @@ def class_of(audit, message, field):
 @pytest.mark.parametrize(
     ("options", "upload", "total"),
     [
-        ({}, {"masked"}, {"aggregate"}),
-        ({"aggregation": "ckks", "model": "lstm", "hidden": 2}, {"ciphertext"}, {"masked", "ciphertext"}),
-        (RECOVERING, {"masked"}, {"aggregate"}),
+        ({}, {"masked"}, {"masked"}),
+        ({"reveal": "coordinator"}, {"masked"}, {"aggregate"}),
+        ({"aggregation": "ckks", "model": "lstm", "hidden": 2}, {"ciphertext"}, {"ciphertext"}),
+        (RECOVERING, {"masked"}, {"masked"}),
     ],
 )
 def test_a_sound_run_has_no_finding(tmp_path, options, upload, total):
@@ -105,14 +107,23 @@ def test_masks_of_zero(tmp_path):
 
 
 def test_masks_of_zero_under_self_masks_that_the_coordinator_removes(tmp_path):
-    assert "hiding" in findings(with_fault(tmp_path, masking, "pairwise", lambda *_: [], **RECOVERING))
+    folder = with_fault(tmp_path, masking, "pairwise", lambda *_: [], reveal="coordinator", **RECOVERING)
+    assert "hiding" in findings(folder)
+
+
+@pytest.mark.parametrize("options", [{}, RECOVERING])
+def test_a_pad_of_zero(tmp_path, options):
+    audit = inventory(with_fault(tmp_path, masking, "pads", lambda *_: [], **options))
+    assert audit.status("hiding") == "failed"
+    assert class_of(audit, "total", "payload") == {"readable"}
+    assert audit.summary["who_learns_what"][0]["sums"].startswith("Yes")
 
 
 def test_missing_encryption(tmp_path):
     def no_pads(length, *_, **__):
         return [(slice(None), np.zeros(length, np.int64))]
 
-    assert "hiding" in findings(with_fault(tmp_path, ckks, "_pads", no_pads, aggregation="ckks"))
+    assert "hiding" in findings(with_fault(tmp_path, ckks, "_products", no_pads, aggregation="ckks"))
 
 
 @pytest.mark.parametrize(("scheme", "period"), [("mask", 1), ("mask", 3), ("ckks", 1)])
@@ -120,7 +131,7 @@ def test_a_mask_reused_across_rounds(tmp_path, scheme, period):
     def context(run, round, *_):
         return messages.digest("pad", run, round % period)
 
-    found = findings(with_fault(tmp_path, messages, "pad_context", context, aggregation=scheme, rounds=6))
+    found = findings(with_fault(tmp_path, messages, "round_context", context, aggregation=scheme, rounds=6))
     assert "same mask" in found["reuse"]
 
 
@@ -130,13 +141,16 @@ def test_masks_that_cancel_in_pairs(tmp_path):
     def with_one_peer(owner, secrets, context):
         return pairwise(owner, {owner ^ 1: secrets[owner ^ 1]}, context)
 
-    assert "cancel" in findings(with_fault(tmp_path, masking, "pairwise", with_one_peer))["reuse"]
+    assert (
+        "cancel"
+        in findings(with_fault(tmp_path, masking, "pairwise", with_one_peer, reveal="coordinator"))["reuse"]
+    )
 
 
 def test_a_count_in_a_field_of_its_own(tmp_path):
     declaration = Release.declaration
     folder = with_fault(
-        tmp_path, Release, "declaration", lambda *given: declaration(*given) | {"examples": 5}
+        tmp_path, Release, "declaration", lambda own, **how: declaration(own, **how) | {"examples": 5}
     )
     assert "'examples' with the value 5" in findings(folder)["fields"]
 
@@ -144,16 +158,26 @@ def test_a_count_in_a_field_of_its_own(tmp_path):
 def test_a_count_in_a_known_field(tmp_path):
     declaration, counts = Release.declaration, iter(range(1000))
     folder = with_fault(
-        tmp_path, Release, "declaration", lambda *given: declaration(*given) | {"label": str(next(counts))}
+        tmp_path,
+        Release,
+        "declaration",
+        lambda own, **how: declaration(own, **how) | {"label": str(next(counts))},
     )
     assert "'label'" in findings(folder)["fields"]
 
 
-def test_a_count_left_unmasked(tmp_path):
-    masks = Replica.standing_masks
-    folder = with_fault(
-        tmp_path, Replica, "standing_masks", lambda own: masks(own) * (own.release.query.label != "count")
-    )
+def test_a_count_left_unmasked(tmp_path, monkeypatch):
+    contribute = Replica.contribute
+
+    def unless_a_count(own):
+        with monkeypatch.context() as patch:
+            if own.release.query.label == "count":
+                patch.setattr(masking, "apply", lambda *_: None)
+            return contribute(own)
+
+    monkeypatch.setattr(mask, "check_tag", lambda *_: None)
+    monkeypatch.setattr(masking, "pads", lambda *_: [])
+    folder = with_fault(tmp_path, Replica, "contribute", unless_a_count, reveal="coordinator")
     assert "'count'" in findings(folder)["hiding"]
 
 
@@ -178,15 +202,15 @@ def test_seeded_noise_voids_epsilon(tmp_path):
     assert "seed" in findings(run_into(tmp_path, FEDERATION, rounds=2, epsilon=3, noise_seed=1))["budget"]
 
 
-def test_a_sum_that_the_coordinator_changed(tmp_path):
-    publish = coordinator.ProtocolCoordinator._publish
+def test_a_sum_that_the_coordinator_changed_and_no_client_checked(tmp_path, monkeypatch):
+    publish = progress.CoordinatorRun.publish
 
     def doubled(own, payload, *rest):
         publish(own, (2 * np.frombuffer(payload, np.uint32)).tobytes(), *rest)
 
-    assert findings(with_fault(tmp_path, coordinator.ProtocolCoordinator, "_publish", doubled)).keys() == {
-        "sums"
-    }
+    monkeypatch.setattr(mask, "check_tag", lambda *_: None)
+    folder = with_fault(tmp_path, progress.CoordinatorRun, "publish", doubled, reveal="coordinator")
+    assert findings(folder).keys() == {"sums"}
 
 
 @given(st.data())
@@ -241,7 +265,7 @@ def test_only_a_site_can_tell_a_transcript_that_was_made_up_whole(sound_run, tmp
 
 
 def test_payloads_beyond_the_budget_are_sampled(tmp_path, monkeypatch):
-    for home in (coordinator, securefed.audit.payloads):
+    for home in (progress, securefed.audit.payloads):
         monkeypatch.setattr(home, "PAYLOAD_BUDGET", 100)
     audit = inventory(run_into(tmp_path, FEDERATION, model="trend", intervals=False, rounds=7))
     assert not audit.findings

@@ -14,6 +14,7 @@ from securefed.dp.noise import Noise
 from securefed.experiments.run import prepare
 from securefed.learning import clipping
 from securefed.protocol import messages, replica
+from securefed.protocol.schemes.ckks import Encrypted
 
 FEDERATION = two_regime_federation()
 
@@ -49,14 +50,14 @@ def test_every_measurement_succeeds_against_plain(tmp_path):
     assert "model" in successes(audit, "sums")
 
 
-@pytest.mark.parametrize("scheme", ["mask", "ckks"])
-def test_hidden_uploads_help_nothing_but_the_sums_still_leak(tmp_path, scheme):
-    audit = audit_of(tmp_path, aggregation=scheme)
+@pytest.mark.parametrize("options", [{}, {"reveal": "coordinator"}, {"aggregation": "ckks"}], ids=str)
+def test_hidden_uploads_help_nothing_but_the_sums_leak_to_whoever_reads_them(tmp_path, options):
+    audit = audit_of(tmp_path, **options)
     assert not audit.findings
     assert audit.status("uploads") == "passed"
     assert successes(audit, "control") == {"update", "regime", "size", "readings", "membership", "model"}
     assert not successes(audit, "uploads") | successes(audit, "allied_uploads")
-    assert bool(successes(audit, "sums")) == (scheme == "mask")
+    assert bool(successes(audit, "sums")) == ("reveal" in options)
     assert successes(audit, "allied_sums") >= {"update", "membership", "model"}
     assert "knowing the others (100% right" in audit.exposures[0]["text"]
 
@@ -77,8 +78,10 @@ def test_a_fault_that_only_a_colluder_can_use(tmp_path, monkeypatch):
 
 
 def test_a_ckks_key_that_all_clients_share(monkeypatch):
-    secret = ckks.new_secret()
-    monkeypatch.setattr(ckks, "new_secret", lambda: secret)
+    key = ckks.key_of([masking.Mask(bytes(32))])
+    monkeypatch.setattr(Encrypted, "own_key", lambda *_: key)
+    summed = ckks.key_of([masking.Mask(bytes(32))] * len(FEDERATION.fleets))
+    monkeypatch.setattr(Encrypted, "summed_key", lambda *_: summed)
     scores = leakage.recover_update(simulator_of(aggregation="ckks")).scores
     assert scores["allied_uploads"].value > 0.99
     assert not scores["uploads"].succeeds
@@ -89,7 +92,8 @@ def test_dropping_a_client_isolates_it():
     scores = leakage.isolate_client(
         simulator_of(federation, dropouts=1, accept_exposure=True, rounds=9)
     ).scores
-    assert scores["sums"].succeeds
+    assert scores["allied_sums"].succeeds
+    assert not scores["sums"].succeeds
     assert not scores["allied_uploads"].succeeds
     with pytest.raises(CannotCheck, match="no dropouts"):
         leakage.isolate_client(simulator_of())

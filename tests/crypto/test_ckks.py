@@ -3,10 +3,12 @@ import pytest
 from tenseal import sealapi
 
 from securefed.crypto import ckks, seal
+from securefed.crypto.masking import Mask
 from securefed.crypto.ring import Shape, Tally
 from securefed.errors import InputError
 
 SEED, SHAPE = bytes(32), Shape(3 * seal.DEGREE)
+PARTS = [Mask(bytes([number]) * 32, subtract=number == 2) for number in (1, 2, 3)]
 
 
 def test_parameters_pass_seals_check_with_a_wide_margin():
@@ -19,30 +21,24 @@ def test_parameters_pass_seals_check_with_a_wide_margin():
         ckks.check(2000)
 
 
-def test_secrets_are_fresh_and_ternary():
-    first, second = ckks.new_secret(), ckks.new_secret()
-    assert np.bincount(first + 1) / seal.DEGREE == pytest.approx([1 / 3] * 3, abs=0.05)
-    assert np.mean(first == second) < 0.4
-
-
-def test_every_encryption_has_a_fresh_error_of_the_stated_size():
-    key = ckks.key_of(ckks.new_secret())
-    first, second = (ckks._unpack(ckks.encrypt(Tally(SHAPE), key, SEED)).reshape(3, -1) for _ in range(2))
-    assert np.std(first - second, axis=1) / 2**0.5 == pytest.approx([seal.ERROR_DEVIATION] * 3, rel=0.07)
-    # Each chunk has an error and a polynomial of its own.
-    for chunks in (first - second, first):
-        assert np.abs(np.corrcoef(chunks) - np.eye(3)).max() < 0.1
+def test_each_chunk_has_an_error_of_the_stated_size_and_a_polynomial_of_its_own():
+    errors = ckks.encode(Tally(SHAPE), SEED)
+    assert errors.reshape(3, -1).std(axis=1) == pytest.approx([ckks.ERROR_DEVIATION] * 3, rel=0.05)
+    assert abs(errors.mean()) < 0.15
+    hidden = ckks.unpack(ckks.encrypt(errors, ckks.key_of(PARTS), SEED))
+    chunks = np.vstack([errors, hidden, ckks.encode(Tally(SHAPE), b"\1" * 32)]).reshape(9, -1)
+    assert np.abs(np.corrcoef(chunks) - np.eye(9)).max() < 0.1
 
 
 def test_only_the_whole_sum_opens():
-    secrets = [ckks.new_secret() for _ in range(3)]
-    summed = ckks.key_of(sum(secrets))
     tally, total = Tally(SHAPE), ckks.EncryptedTally(SHAPE)
     tally.narrow.view(np.int32)[:] = np.resize([2**31 // 3, -(2**31 // 3), 0], SHAPE.narrow)
-    for secret in secrets:
-        with pytest.raises(ckks.DecryptionError):
-            ckks.decrypt(SHAPE, total.payload(), summed, SEED)
-        total.add(ckks.encrypt(tally, ckks.key_of(secret), SEED))
-    assert np.array_equal(ckks.decrypt(SHAPE, total.payload(), summed, SEED).narrow, 3 * tally.narrow)
-    with pytest.raises(ckks.DecryptionError):
-        ckks.decrypt(SHAPE, total.payload(), summed, b"\1" * 32)
+
+    def share_right(seed, clients):
+        opened = ckks.decode(SHAPE, ckks.decrypt(total.payload(), ckks.key_of(PARTS), seed))
+        return np.mean(opened.narrow == clients * tally.narrow)
+
+    for count, part in enumerate(PARTS, 1):
+        total.add(ckks.encrypt(ckks.encode(tally, part.seed), ckks.key_of([part]), SEED))
+        assert share_right(SEED, count) == (count == 3)
+    assert share_right(b"\1" * 32, 3) == 0

@@ -56,7 +56,8 @@ def test_a_sum_of_wide_values_does_not_show_its_carries():
 
 def test_noise_is_added_in_whole_steps_to_narrow_and_wide_values():
     layout = Layout((choose_grid(1, 2.0**60, 1.0, 1), choose_grid(1, 1.0, None, 1)))
-    tally = layout.encode(np.array([1.0, 0.5]), [np.array([-(2**45)]), np.array([-3])])
+    tally = layout.encode(np.array([1.0, 0.5]))
+    layout.shift(tally, [np.array([-(2**45)]), np.array([-3])])
     assert layout.decode(tally).tolist() == [1 - 2.0**45, 0.5 - 3 * 2.0 ** layout.grids[1].exponent]
 
 

@@ -1,5 +1,3 @@
-import hashlib
-import hmac
 import itertools
 
 import numpy as np
@@ -9,18 +7,17 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from securefed.crypto import keys, masking, randomness, shamir
+from securefed.crypto import keys, randomness, shamir
+from securefed.crypto.hybrid import HybridKey
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.crypto.randomness import KeyStream
-from securefed.crypto.ring import Shape, Tally
 from securefed.errors import InputError
-from securefed.protocol.messages import pad_context
 
 # RFC 7748, section 6.1
 ALICE = bytes.fromhex("77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a")
 BOB = bytes.fromhex("5dab087e624a8a4b79e17f8b83800ee66f3bb1292618b6fd1c2f8b27ff88e0eb")
 SHARED = bytes.fromhex("4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742")
-RUN, HEAD, LAYOUT = bytes([1] * 32), bytes([2] * 32), bytes([3] * 32)
+RUN, HEAD = bytes([1] * 32), bytes([2] * 32)
 
 
 def counter_mode(key, size, nonce=0):
@@ -28,34 +25,21 @@ def counter_mode(key, size, nonce=0):
     return cipher.encryptor().update(bytes(size))
 
 
-def mask_of(secret, owner, peer_secret, peer):
-    theirs = keys.ExchangeKey(peer_secret, peer).public
-    pair = keys.ExchangeKey(secret, owner).agree(peer, theirs, RUN)
-    tally = Tally(Shape(4))
-    masking.apply(tally, masking.pairwise(owner, {peer: pair}, pad_context(RUN, 7, HEAD, LAYOUT)))
-    return bytes(tally.payload())
-
-
-def test_mask_derivation_has_known_answers():
-    assert mask_of(ALICE, 0, BOB, 1).hex() == "de289740e87755a9f6a3e12c36cb2edb"
-    assert mask_of(BOB, 1, ALICE, 0).hex() == "22d768bf1888aa560a5c1ed3ca34d124"
-
-
-def test_mask_derivation_is_the_documented_one():
-    parts = [b"securefed 1 pad", RUN, (7).to_bytes(8), HEAD, LAYOUT, bytes(32)]
-    context = hashlib.sha256(b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
-    info = b"securefed 1 pair" + (0).to_bytes(4) + (1).to_bytes(4)
-    pair = hmac.digest(hmac.digest(RUN, SHARED, "sha256"), info + b"\1", "sha256")
-    assert mask_of(ALICE, 0, BOB, 1) == counter_mode(hmac.digest(pair, context + b"\1", "sha256"), 16)
-
-
-def test_a_client_that_copies_a_key_does_not_get_the_same_mask():
-    assert mask_of(ALICE, 0, BOB, 1) != mask_of(ALICE, 0, BOB, 2)
+def test_both_ends_of_a_pair_get_one_fresh_secret_that_is_bound_to_their_indices_and_run():
+    alice, bob = HybridKey(ALICE * 3, 0), HybridKey(BOB * 3, 1)
+    secret, ciphertext = alice.encapsulate(1, bob.public, RUN)
+    assert (
+        bob.decapsulate(0, alice.public, RUN, ciphertext)
+        == secret
+        != alice.encapsulate(1, bob.public, RUN)[0]
+    )
+    assert bob.decapsulate(0, alice.public, HEAD, ciphertext) != secret
+    assert HybridKey(BOB * 3, 2).decapsulate(0, alice.public, RUN, ciphertext) != secret
 
 
 def test_a_key_of_small_order_is_refused():
     with pytest.raises(ValueError):
-        keys.ExchangeKey(ALICE, 0).agree(1, bytes(32), RUN)
+        HybridKey(ALICE * 3, 0).encapsulate(1, bytes(32) + HybridKey(BOB * 3, 1).public[32:], RUN)
 
 
 def test_key_stream_continues_across_calls_and_blocks():
@@ -80,14 +64,19 @@ def test_a_box_opens_only_in_its_context():
         keys.unseal(SHARED, HEAD, box)
 
 
-@given(st.binary(min_size=32, max_size=32) | st.just(b"\xff" * 32), st.integers(2, 5))
-def test_exactly_a_threshold_of_shares_gives_the_secret(secret, threshold):
+@given(st.binary(min_size=32, max_size=32), st.integers(2, 5))
+def test_exactly_a_threshold_of_shares_gives_the_secret(seed, threshold):
     holders = [0, 2, 3, 7, 999]
-    shares = dict(zip(holders, shamir.split(secret, holders, threshold), strict=True))
+    shares = dict(zip(holders, shamir.split(seed, holders, threshold), strict=True))
     for size in (threshold - 1, threshold):
         for some in itertools.combinations(holders, size):
-            found = shamir.combine([shares[holder] for holder in some], shamir.weights(some))
-            assert (found == secret) == (size == threshold)
+            found = shamir.combine(some, [shares[holder] for holder in some])
+            assert (found == [shamir.secret(seed)]) == (size == threshold)
+
+
+def test_shares_are_exact_for_the_largest_roster():
+    shares = shamir.split(ALICE, range(1000), 999)
+    assert shamir.combine(range(1, 1000), shares[1:]) == [shamir.secret(ALICE)]
 
 
 def test_identity_survives_text_and_file(tmp_path):

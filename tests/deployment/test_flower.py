@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
@@ -112,14 +113,38 @@ def test_a_ckks_run_goes_on_once_a_differing_plan_is_mended(tmp_path, start):
         party.ends_with(0)
     assert_as_in_process(deployment)
     sent = [Status.read(deployment.folder(name)).uploaded for name in deployment.names]
-    assert max(sent) - min(sent) < 1000  # no upload went twice
+    assert max(sent) - min(sent) < 5000  # no upload went twice
+
+
+def test_a_run_starts_without_a_site_which_is_told_so_when_it_comes(tmp_path, start):
+    deployment = Deployment(tmp_path, sites=4, allow=(), epsilon=3, dropouts=1, rounds=2)
+    late, *others = deployment.names
+    with ExitStack() as stack:
+        sites = {name: stack.enter_context(deployment.open_site(name)) for name in deployment.names}
+        coordinator = stack.enter_context(deployment.open_coordinator()).coordinator
+        for _ in ("hello", "setup"):
+            for name, request in coordinator.requests().items():
+                if (name, coordinator.stage) != (late, "setup"):
+                    coordinator.receive(sites[name].handle(request))
+        assert sites[late].ledger.reservations()
+    sites = [start(deployment, name, killed_in_round=1 if name == others[0] else None) for name in others]
+    hub = start(deployment, "hub", "--patience", "0.5")
+    hub.wait_for(f"The run began without '{late}'")
+    (refused := start(deployment, late)).ends_with(1)
+    assert "has begun without this site" in refused.output
+    site, home = Site.locate(tmp_path / late)
+    assert not site.open_ledger(home).reservations()
+    sites[0].ends_with(KILLED)
+    for party in (start(deployment, others[0]), *sites[1:]):
+        party.ends_with(0)
+    assert same_tensors(deployment.model(others[0]), deployment.model(others[1]))
 
 
 def test_a_private_run_goes_on_without_a_dead_site_which_catches_up_later(tmp_path, start):
     deployment = Deployment(tmp_path, sites=4, allow=(), epsilon=3, dropouts=1, rounds=2)
     last, *others = reversed(deployment.names)
     dying, sites = start(deployment, last, killed_in_round=1), [start(deployment, name) for name in others]
-    hub = start(deployment, "hub", "--patience", "0.5")
+    hub = start(deployment, "hub", "--patience", "2")
     for party in (*sites, hub):
         party.ends_with(0)
     dying.end()

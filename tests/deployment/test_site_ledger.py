@@ -72,7 +72,7 @@ def test_an_empty_ledger_is_made_by_an_explicit_step_only_at_a_site_that_never_r
     with pytest.raises(InputError, match=f"securefed ledger {home} --create"):
         deployment.run_here()
     assert execute(["ledger", str(home), "--create"]) == 0
-    deployment.run_here(exchanges=2)
+    deployment.run_here(exchanges=4)
     as_if_of_format_1(home)
     shutil.rmtree(home / "runs")
     assert execute(["ledger", str(home), "--create"]) == 2
@@ -100,7 +100,7 @@ def test_a_site_that_has_pinned_no_ledger_holds_it_to_its_finished_runs(tmp_path
 
 def test_the_command_shows_and_releases_what_an_abandoned_run_holds(tmp_path, capsys):
     deployment, home = Deployment(tmp_path, cap=4.0, epsilon=3, rounds=10), str(tmp_path / SITE)
-    deployment.run_here(exchanges=2)
+    deployment.run_here(exchanges=4)
     second = tmp_path / "second"
     with pytest.raises(InputError, match="above its cap of 4"), deployment.open_site(SITE, second):
         pass
@@ -116,7 +116,7 @@ def test_the_command_shows_and_releases_what_an_abandoned_run_holds(tmp_path, ca
 def test_a_run_without_dp_shows_also_if_it_began_before_the_ledger_knew_of_it(tmp_path, capsys):
     deployment, home = Deployment(tmp_path), tmp_path / SITE
     unused = {path: path.read_bytes() for path in home.glob("ledger.sqlite*")}
-    deployment.run_here(exchanges=3)
+    deployment.run_here(exchanges=5)
     for path, content in unused.items():
         path.write_bytes(content)
     with deployment.open_site(SITE) as site:
@@ -141,7 +141,7 @@ def test_a_site_file_needs_no_name_and_accepts_no_colluders_in_either_way(tmp_pa
 
 def test_a_site_reports_its_lost_folder_even_if_that_run_holds_its_whole_cap(tmp_path):
     deployment = Deployment(tmp_path, cap=3.0, epsilon=3)  # no room for a second run
-    deployment.run_here(exchanges=2)
+    deployment.run_here(exchanges=4)
     shutil.rmtree(deployment.folder(SITE))
     hub = Party(
         tmp_path / "hub.log", "serve", deployment.plan, tmp_path / "hub", "--listen", deployment.address

@@ -96,7 +96,7 @@ def test_each_risk_is_allowed_by_its_own_name(tmp_path):
 
 def test_one_ledger_caps_all_runs_and_outlives_a_new_key(tmp_path, capsys):
     deployment = Deployment(tmp_path, cap=3.0, epsilon=2)
-    assert deployment.run_here(exchanges=3) == {}
+    assert deployment.run_here(exchanges=5) == {}
     result = deployment.run_here()[SITE]  # resuming does not ask for the whole budget again
     assert result.privacy["epsilon"] == pytest.approx(2, rel=0.01)
     extract = json.loads((result.folder / "clients" / SITE / "ledger.json").read_text())
@@ -115,7 +115,7 @@ def test_one_ledger_caps_all_runs_and_outlives_a_new_key(tmp_path, capsys):
 
 def test_a_run_folder_serves_one_process_one_party_one_plan_and_one_set_of_data(tmp_path):
     deployment = Deployment(tmp_path)
-    deployment.run_here(exchanges=2)
+    deployment.run_here(exchanges=4)
     folder = deployment.folder(SITE)
     with deployment.open_site(SITE):
         refused(deployment, "in use by another process")
@@ -138,7 +138,7 @@ def test_a_run_folder_serves_one_process_one_party_one_plan_and_one_set_of_data(
 
 def test_a_folder_from_a_backup_makes_no_other_upload_under_the_same_mask(tmp_path, monkeypatch):
     deployment = Deployment(tmp_path)
-    deployment.run_here(exchanges=2)
+    deployment.run_here(exchanges=4)
     shutil.copytree(deployment.folder(SITE), tmp_path / "backup")
     with deployment.open_coordinator() as orchestrator, deployment.open_site(SITE) as site:
         site.handle(request := orchestrator.coordinator.requests()[SITE])

@@ -30,7 +30,7 @@ def test_two_copies_of_a_client_cannot_both_upload_for_one_charge(tmp_path):
     copied = shutil.copytree(client_folder(tmp_path, "c0"), tmp_path / "standby")
 
     def standby():
-        learner = Summer(0, query=QUERY)
+        learner = Summer(1, query=QUERY)  # as if training were not repeatable
         return ProtocolClient(
             sites.manifest, sites.identities["c0"], learner, folder=copied, ledger=sites.ledger("c0")
         )
@@ -48,8 +48,9 @@ def test_a_step_whose_upload_never_left_is_charged_before_the_client_goes_on(tmp
     sites = sites_with_ledgers(tmp_path, Aggregation(dropouts=1))
     requests = sites.until(1, "upload")
 
-    def die(*_):
-        raise Killed
+    def die(ledger, run, round, *_):
+        if round == 1:
+            raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Ledger, "charge", die)

@@ -89,7 +89,8 @@ def test_parties_built_again_from_their_folders_end_with_the_same_model(tmp_path
     assert torch.equal(weights(clients["b"]), weights(steady["b"]))
 
 
-def test_a_folder_restored_from_a_backup_sends_no_second_upload_under_one_mask(tmp_path):
+@pytest.mark.parametrize("is_repeatable", [True, False])
+def test_a_folder_restored_from_a_backup_sends_no_second_upload_under_one_mask(is_repeatable, tmp_path):
     agreement = Agreement.draft(BothWays(), MEMBERS, rounds=4, epsilon=3, assets=12)
     coordinator, folder = Coordinator(agreement), tmp_path / "a"
     clients = {name: client(agreement, name, folder=tmp_path / name) for name in MEMBERS}
@@ -101,8 +102,12 @@ def test_a_folder_restored_from_a_backup_sends_no_second_upload_under_one_mask(t
     shutil.rmtree(folder)
     (tmp_path / "backup").rename(folder)
     with client(agreement, folder=folder) as restored:
-        assert len(restored.handle(request)) < len(upload)
-        assert "restored from a backup" in str(restored.error)
+        if not is_repeatable:
+            contribute = restored._learner.contribute
+            restored._learner.contribute = lambda: contribute() / 2
+        assert (restored.handle(request) == upload) == is_repeatable
+        assert ("restored from a backup" in str(restored.error)) != is_repeatable
+    assert not list(tmp_path.glob("*.sqlite"))  # The witness is not among what a site backs up.
 
 
 def test_a_restart_needs_the_ledger_and_the_items_that_the_run_began_with(tmp_path):

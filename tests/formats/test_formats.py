@@ -1,6 +1,7 @@
 """What an earlier version stored opens whole. Mend the code, never an archive that a release has shipped."""
 
 import json
+import re
 import tarfile
 from contextlib import closing
 from hashlib import sha256
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import safetensors.numpy
 from deployments import Deployment
-from stored import EMBEDDED_ROUNDS, MODELS, SWEEP, embedded_parties, exchange
+from stored import MODELS, SWEEP, embedded_client
 
 import securefed
 from securefed.cli.main import execute
@@ -68,11 +70,29 @@ def test_a_transcript_verifies_against_the_sites_records(capsys):
     assert "in 2 private runs" in capsys.readouterr().out
 
 
-def test_a_paused_deployment_goes_on_and_its_ledger_forgets_nothing():
+def test_a_paused_deployment_gives_up_its_model_and_its_ledger_forgets_nothing(capsys):
+    paused, starts = deployment_of("paused.toml"), set()
+    for party in ("hub", "plant-0"):
+        assert execute(["status", str(paused.folder(party))]) == 0
+        assert "saves its model so far" in capsys.readouterr().out
+    with pytest.raises(securefed.InputError, match="earlier release"), paused.open_coordinator():
+        pass
+    for name in [*SITES, "plant-0"]:
+        with pytest.raises(securefed.InputError, match="earlier release") as refusal, paused.open_site(name):
+            pass
+        starts.add(re.search('start = "[0-9a-f]{64}"', str(refusal.value))[0])
     assert charged_rounds() == 5
-    results = deployment_of("paused.toml").run_here()
-    assert [result.privacy["epsilon"] for result in results.values()] == pytest.approx([3] * 3, rel=1e-3)
-    assert charged_rounds() == 6
+    assert securefed.audit(paused.folder("hub"), sites=[paused.folder("plant-0")]).status("sites") == "passed"
+
+    (start,) = starts
+    Path("next.toml").write_text(f"{start}\n{Path('paused.toml').read_text()}")
+    assert len(deployment_of("next.toml").run_here(start=paused.folder("plant-0"))) == 3
+    assert charged_rounds() == 8
+
+
+def test_a_finished_deployment_still_says_what_its_coordinator_saw():
+    with deployment_of("finished.toml").open_site("plant-0") as site:
+        assert "and so the shared model" in site.keep_model().protection
 
 
 def naming_no_model(plan):
@@ -100,10 +120,8 @@ def test_a_paused_deployment_keeps_the_defaults_that_it_began_with(capsys):
     assert execute(["status", str(plan)]) == 0
     assert capsys.readouterr().out.startswith(Status.read(paused).fingerprint)
     assert find_run(plan, Path("elsewhere"), paused)[0].training.model == "trend"
-    results = deployment_of(plan).run_here()
-    trained = [result.plan.training for result in results.values()]
-    assert [(own.model, own.intervals) for own in trained] == [("trend", False)] * 3
-    assert charged_rounds() == 6
+    with pytest.raises(securefed.InputError, match="model so far"), deployment_of(plan).open_site("plant-0"):
+        pass
     assert set(Path().glob("*/runs/*")) == folders
 
 
@@ -147,12 +165,17 @@ def test_an_agreement_keeps_its_bytes_and_its_fingerprint():
     assert securefed.audit("embedded/server", write=False).status("chain") == "passed"
 
 
-def test_a_paused_embedded_run_goes_on():
-    with embedded_parties() as (coordinator, clients):
-        assert coordinator.round == 2
-        while not coordinator.done:
-            exchange(coordinator, clients)
-        assert [client.round for client in clients.values()] == [EMBEDDED_ROUNDS + 1] * 3
+def test_a_paused_embedded_run_gives_up_its_model():
+    agreement = securefed.Agreement.from_bytes(Path("embedded/agreement").read_bytes())
+    with pytest.raises(securefed.InputError, match="earlier release"):
+        securefed.Coordinator(agreement, folder="embedded/server")
+    with embedded_client(agreement, "a") as client:
+        assert "earlier release" in str(client.ended)
+        model = client.model()
+    start = safetensors.numpy.load(agreement.start)["weight"]
+    assert client.round == 1  # the count of assets, which moves no weight
+    assert (model.weight.detach().numpy() == start).all()
+    assert b"exchange_key" not in Path("embedded/a/protocol.sqlite").read_bytes()
 
 
 def test_a_later_format_is_refused():

@@ -13,6 +13,7 @@ from securefed.learning.budget import Budget
 from securefed.learning.examples import Sequences
 from securefed.learning.network import Objective
 from securefed.learning.optimiser import optimiser_of
+from securefed.learning.randomness import Randomness
 from securefed.learning.settings import Privacy, TrainingSettings
 from securefed.learning.strategies import network_learner
 
@@ -52,7 +53,11 @@ def learners(privacy, penalties=(None, None), personal=(), **settings):
     for (inputs, targets), penalty in zip(FLEETS, penalties, strict=True):
         examples = Sequences(list("abcd"), list(inputs), list(targets))
         objective = Objective("c", copy.deepcopy(MODULE), losses, examples, personal, True, penalty=penalty)
-        made.append(network_learner(objective, TrainingSettings(**common | settings), budget, NoNoise()))
+        made.append(
+            network_learner(
+                objective, TrainingSettings(**common | settings), budget, Randomness.of(budget, "", NoNoise())
+            )
+        )
     return made
 
 

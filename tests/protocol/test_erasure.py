@@ -6,10 +6,10 @@ from types import FunctionType, ModuleType
 
 import msgpack
 import pytest
-from summing import Sites, Summer, summers
+from summing import Sites, Summer, reach, summers
 
 from securefed.audit.drill_stage import with_other_sum
-from securefed.crypto.keys import ExchangeKey
+from securefed.crypto.hybrid import HybridKey
 from securefed.files import client_folder
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.refusals import Ended
@@ -24,13 +24,14 @@ SCHEMES = pytest.mark.parametrize(
 
 
 def keys_of(client):
-    memory, ring = client._memory, client._replica.keyring
-    found = [memory.exchange_key, memory.mask_key, memory.self_seed]
-    found += memory.held_shares.values()
-    found += client._session.pair_secrets.values() if client.run else []
-    found += [ring.secret, ring.pad_seed, ring.own, ring.group_key, *ring.sums] if ring else []
-    # Long keys span pages of the file.
-    return {key[start : start + 256] for key in found for start in range(0, len(key), 256)}
+    memory = client._memory
+    return {
+        memory.secret,
+        memory.round_secret,
+        memory.key_seed,
+        memory.group_key,
+        *memory.pair_secrets.values(),
+    } - {b""}
 
 
 def keys_until(sites, round, stage):
@@ -55,7 +56,7 @@ def in_memory(client, keys):
         if id(thing) in seen or isinstance(thing, type | ModuleType | FunctionType):
             continue
         seen.add(id(thing))
-        found += isinstance(thing, ExchangeKey) or (isinstance(thing, bytes) and thing[:256] in keys)
+        found += isinstance(thing, HybridKey) or (isinstance(thing, bytes) and thing[:256] in keys)
         # The frames of a kept error are followed as far as they are the library's.
         if not hasattr(thing, "f_globals") or thing.f_globals["__name__"].startswith("securefed."):
             waiting += gc.get_referents(thing)
@@ -74,9 +75,6 @@ def test_a_run_that_is_over_keeps_no_key(rules, finished, tmp_path):
         sites.until()
     else:
         request = sites.coordinator.requests()["c0"]
-        if rules.dropouts:
-            sites.until(11, "keys")
-            request = sites.coordinator.requests()["c0"]
         client.handle(request)
         keys |= keys_of(client)
         client.handle(with_other_sum(request))
@@ -84,8 +82,9 @@ def test_a_run_that_is_over_keeps_no_key(rules, finished, tmp_path):
     assert (on_disk(sites, keys), in_memory(client, keys)) == (0, 0)
 
 
-def test_a_sum_that_does_not_decrypt_leaves_no_key_in_its_error(tmp_path):
-    sites = Sites(tmp_path, Aggregation(scheme="ckks"))
+@SCHEMES
+def test_a_sum_that_fails_its_check_leaves_no_key_in_its_error(rules, tmp_path):
+    sites = Sites(tmp_path, rules)
     keys, client = keys_until(sites, 1, "upload"), sites.clients["c0"]
     client.handle(with_other_sum(sites.coordinator.requests()["c0"], lambda honest: honest[::-1]))
     assert isinstance(client.error, Ended)
@@ -111,8 +110,7 @@ def test_a_folder_that_ended_with_its_keys_loses_them_when_it_is_opened(rules, t
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_client_without_a_folder_keeps_no_key_once_it_is_closed_or_has_failed(fails, monkeypatch):
     simulation = Simulation(Aggregation(), summers(3))
-    for _ in range(2):
-        simulation.exchange()
+    reach(simulation, "upload", round=1)
     keys = keys_of(client := simulation.clients["c0"])
     if fails:
         monkeypatch.setattr(Summer, "contribute", lambda _: 1 / 0)

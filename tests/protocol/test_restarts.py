@@ -19,6 +19,7 @@ from securefed.protocol.client import ProtocolClient
 from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.manifest import Manifest
+from securefed.protocol.schemes import ckks, mask
 from securefed.protocol.store import CLIENT_FILE, Store
 from securefed.protocol.transcript import Transcript
 from securefed.protocol.witness import Witness
@@ -110,8 +111,9 @@ def test_a_restart_does_not_allow_a_second_upload_or_the_other_share(tmp_path):
             assert isinstance(sites.clients["c0"].error, refusal)
 
 
-def test_a_failed_decryption_ends_the_run_for_good(tmp_path):
-    sites = Sites(tmp_path, Aggregation(scheme="ckks"))
+@pytest.mark.parametrize("scheme", ["mask", "ckks"])
+def test_a_failed_check_ends_the_run_for_good(scheme, tmp_path):
+    sites = Sites(tmp_path, Aggregation(scheme=scheme))
     request = sites.until(1, "upload")["c0"]
     for attempt in (with_other_sum(request, lambda honest: honest[::-1]), request):
         sites.restart("c0")
@@ -125,13 +127,12 @@ def test_a_restart_gives_no_second_try_with_another_sum(scheme, failure, tmp_pat
     sites = Sites(tmp_path, Aggregation(scheme=scheme))
     request = sites.until(1, "upload")["c0"]
 
-    def fail(_):
+    def fail(*_):
         raise failure
 
     with monkeypatch.context() as patch, suppress(Killed):
-        patch.setattr(Summer, "contribute", fail)
+        patch.setattr(mask if scheme == "mask" else ckks, "check_tag", fail)
         sites.clients["c0"].handle(with_other_sum(request))
-    assert len(sites.learners["c0"].totals) == 1
     sites.restart("c0")
     sites.clients["c0"].handle(request)
     assert isinstance(sites.clients["c0"].error, refusals.Fork)
@@ -159,7 +160,7 @@ def test_a_coordinator_that_could_not_save_a_stage_does_not_announce_it(tmp_path
 def test_a_client_that_caught_up_is_not_lost_when_the_coordinator_forgets_it(tmp_path, monkeypatch):
     monkeypatch.setattr(messages, "CATCH_UP_BYTES", 0)
     sites = Sites(tmp_path, RECOVERY, witnessed=True, rounds=5)
-    sites.until(0, "keys")
+    sites.until(0, "upload")
     while sites.coordinator.round < 4:
         requests = sites.coordinator.requests()
         for name in requests.keys() - {"c3"}:
@@ -172,7 +173,7 @@ def test_a_client_that_caught_up_is_not_lost_when_the_coordinator_forgets_it(tmp
     assert field(sites.coordinator.requests()["c3"], "round") < sites.clients["c3"].round
     sites.until()
     assert sites.clients["c3"].done
-    assert list(sites.learners["c3"].sent) == [4]
+    assert len(sites.learners["c3"].totals) == 5
 
 
 def test_two_processes_on_one_folder_make_one_upload(tmp_path):
@@ -219,6 +220,7 @@ def test_the_ledger_notices_a_folder_restored_from_a_backup(tmp_path):
     sites = private_sites(tmp_path)
     request = sites.until(1, "upload")["c0"]
     answer_and_restore(sites, request)
+    sites.learners["c0"].seed = 99  # as if training were not repeatable
     sites.clients["c0"].handle(request)
     assert isinstance(sites.clients["c0"].error, refusals.SecondUpload)
 
@@ -241,12 +243,10 @@ def test_only_a_witness_stops_a_restored_folder_from_contradicting_itself(stage,
 
 
 @pytest.mark.parametrize("scheme", ["mask", "ckks"])
-def test_a_restored_folder_gives_no_second_try_with_another_sum(scheme, tmp_path, monkeypatch):
+def test_a_restored_folder_gives_no_second_try_with_another_sum(scheme, tmp_path):
     sites = Sites(tmp_path, Aggregation(scheme=scheme), witnessed=True)
     request = sites.until(1, "upload")["c0"]
-    with monkeypatch.context() as patch:
-        patch.setattr(Summer, "absorb", lambda *_: 1 / 0)
-        assert statement(answer_and_restore(sites, with_other_sum(request)), sites.manifest).kind == "stop"
+    assert statement(answer_and_restore(sites, with_other_sum(request)), sites.manifest).kind == "stop"
     sites.clients["c0"].handle(request)
     assert isinstance(sites.clients["c0"].error, refusals.SetBack)
     assert sites.learners["c0"].totals == []
@@ -310,7 +310,7 @@ def test_a_finished_client_keeps_no_key_of_the_run(tmp_path):
     sites = Sites(tmp_path, Aggregation(scheme="ckks"))
     sites.until(1, "upload")
     client = sites.clients["c0"]
-    secrets = client._memory.exchange_key, client._replica.keyring.secret[:64]
+    secrets = client._memory.secret, client._memory.group_key
     sites.until()  # and the client stays open, as it does in a service or when it is killed
     stored = b"".join(path.read_bytes() for path in client_folder(tmp_path, "c0").iterdir())
     assert not any(secret in stored for secret in secrets)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from summing import Summer, statement, summers, true_sum
+from summing import Summer, reach, statement, summers, true_sum
 
 from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError, RunError
@@ -14,7 +14,7 @@ from securefed.protocol.learner import Query, Segment
 from securefed.transport.inprocess import Simulation, run_alone, simulate
 
 RECOVERY = Aggregation(dropouts=2, accept_exposure=True)
-STAGES = ("keys", "upload", "confirm", "reveal", "close", "finish")
+STAGES = ("upload", "confirm", "reveal", "close", "finish")
 
 
 def totals(learners):
@@ -25,10 +25,11 @@ def totals(learners):
 @pytest.mark.parametrize(
     ("rules", "set_up", "each_round"),
     [
-        (Aggregation(), 1, 1),
-        (Aggregation(scheme="ckks"), 2, 1),
-        (RECOVERY, 1, 4),
-        (RECOVERY.model_copy(update={"scheme": "plain"}), 1, 4),
+        (Aggregation(), 3, 1),
+        (Aggregation(reveal="coordinator"), 3, 1),
+        (Aggregation(scheme="ckks"), 3, 1),
+        (RECOVERY, 3, 3),
+        (RECOVERY.model_copy(update={"scheme": "plain"}), 3, 1),
     ],
 )
 def test_every_scheme_follows_plain_bit_for_bit(rules, set_up, each_round, tmp_path, monkeypatch):
@@ -42,14 +43,14 @@ def test_every_scheme_follows_plain_bit_for_bit(rules, set_up, each_round, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-absences = st.dictionaries(st.integers(0, 5), st.sampled_from(STAGES), max_size=2)
+absences = st.dictionaries(st.integers(0, 5), st.sampled_from(STAGES), max_size=1)
 
 
 @given(st.lists(absences, min_size=4, max_size=4))
 def test_clients_vanish_at_any_stage_and_catch_up(schedule):
     def away(name, round, stage):
         leaves = schedule[round].get(int(name[1:]))
-        return stage != "hello" and leaves is not None and STAGES.index(stage) >= STAGES.index(leaves)
+        return stage in STAGES and leaves is not None and STAGES.index(stage) >= STAGES.index(leaves)
 
     learners = summers(6)
     with Simulation(RECOVERY, learners) as simulation:
@@ -58,12 +59,24 @@ def test_clients_vanish_at_any_stage_and_catch_up(schedule):
     assert all(client.done for client in simulation.clients.values())
     totals(learners)
     for round in range(3):
-        stayed = [name for name in learners if not away(name, round, "upload")]
+        # One that was away for all of a round has made no offer for the next.
+        stayed = [
+            name for name in learners if not any(away(name, r, "upload") for r in range(round + 1)[-2:])
+        ]
         assert np.array_equal(learners["c0"].totals[round], true_sum(learners, round, stayed))
 
 
+def test_a_round_takes_three_exchanges_while_other_clients_drop_out_of_each():
+    learners = summers(6)
+    summary = simulate(
+        RECOVERY, learners, away=lambda name, round, stage: stage == "upload" and int(name[1:]) // 2 == round
+    )
+    assert summary.exchanges == 3 + 3 * 3 + 2
+    assert [list(learners[name].sent) for name in ("c0", "c2", "c4")] == [[1, 2], [0, 2], [0, 1]]
+
+
 @pytest.mark.parametrize(
-    ("rules", "stage"), [(Aggregation(), "upload"), *((RECOVERY, s) for s in STAGES[:3])]
+    ("rules", "stage"), [(Aggregation(), "upload"), *((RECOVERY, s) for s in STAGES[:2])]
 )
 def test_too_many_dropouts_pause_the_run_with_nothing_revealed(rules, stage):
     learners, replies = summers(6), []
@@ -78,7 +91,7 @@ def test_too_many_dropouts_pause_the_run_with_nothing_revealed(rules, stage):
 
 
 def test_a_long_absence_is_made_up_in_several_requests(monkeypatch):
-    monkeypatch.setattr(messages, "CATCH_UP_BYTES", 3000)
+    monkeypatch.setattr(messages, "CATCH_UP_BYTES", 2000)
     learners, asked = summers(6, rounds=8), []
 
     def tap(name, request, reply):
@@ -89,7 +102,7 @@ def test_a_long_absence_is_made_up_in_several_requests(monkeypatch):
         learners,
         plan=b"{}",
         tap=tap,
-        away=lambda name, round, stage: name == "c3" and stage != "hello" and round < 7,
+        away=lambda name, round, stage: name == "c3" and stage in STAGES and round < 6,
     )
     totals(learners)
     assert asked.count("sync") >= 2
@@ -133,7 +146,7 @@ def test_dropouts_without_privacy_must_be_accepted_by_name():
 def test_the_coordinator_adds_uploads_as_they_come():
     length = 100_000
     with Simulation(Aggregation(), summers(12, query=Query("big", (Segment(length, 4.0),)))) as simulation:
-        simulation.exchange()
+        reach(simulation, "upload")
         replies = [
             simulation.clients[name].handle(ask) for name, ask in simulation.coordinator.requests().items()
         ]

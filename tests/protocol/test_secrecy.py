@@ -1,19 +1,18 @@
 import numpy as np
 import pytest
-from summing import Summer, payload, statement, summers
+from summing import Summer, payload, reach, statement, summers
 
-from securefed.crypto import ckks, keys, masking, shamir
-from securefed.crypto.keys import ExchangeKey
-from securefed.crypto.masking import Mask
+from securefed.crypto import ckks, masking, shamir
 from securefed.crypto.ring import Shape, Tally
-from securefed.crypto.seal import DEGREE, MODULUS
-from securefed.crypto.shamir import SHARE_BYTES
+from securefed.crypto.seal import MODULUS
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import Noise
 from securefed.protocol import messages
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.refusals import ClientStopped, OutOfRange
+from securefed.protocol.schemes import escrow
+from securefed.protocol.schemes.mask import pads_of, tag_of
 from securefed.transport.inprocess import Simulation, simulate
 
 LENGTH = 4000
@@ -59,102 +58,92 @@ def test_equal_vectors_leave_as_unrelated_uniform_bytes(options, precision):
     assert [looks_uniform(view.tobytes()) for view in (first, first - second)] == [hidden] * 2
 
 
-def test_a_colluders_masks_do_not_uncover_an_upload():
-    learners = summers(3, rounds=1, query=LONG)
-    simulation, replies = watched(Aggregation(), learners)
+def with_first_uploads(rules, clients):
+    """A run in which the clients have just uploaded, its replies, and what the first client sent."""
+    learners = summers(clients, rounds=1, query=LONG)
+    simulation, replies = watched(rules, learners)
+    reach(simulation, "upload")
     simulation.exchange()
-    simulation.exchange()
-    tally = Tally(Shape(LENGTH))
-    tally.add(payload(replies["c0", "upload", 0]))
-    outcomes = []
+    return simulation, replies, learners["c0"].sent[0]
+
+
+def less_its_pad(simulation, upload):
+    """The first client's upload as any colluder can read it, and the round's context."""
+    session = simulation.clients["c1"]._session
+    context = session.round_context(statement(upload, simulation.manifest).subject)
+    tally = Tally.read(Shape(LENGTH), payload(upload)[: 4 * LENGTH + 20])
+    masking.apply(tally, masking.undone(pads_of(session, context, [0])))
+    return tally, context
+
+
+def test_a_colluders_masks_uncover_neither_an_upload_nor_its_tag():
+    simulation, replies, truth = with_first_uploads(Aggregation(), 3)
+    (tally, context), outcomes = less_its_pad(simulation, replies["c0", "upload", 0]), []
+    words = simulation.clients["c1"]._replica.release.layout.encode(truth).narrow
     for colluder in ("c1", "c2"):  # the second is the control: all the others together do uncover it
-        session, upload = (
-            simulation.clients[colluder]._session,
-            statement(replies["c0", "upload", 0], simulation.manifest),
-        )
-        masking.apply(
-            tally,
-            masking.pairwise(
-                session.index, {0: session.pair_secrets[0]}, session.pad_context(upload.subject)
-            ),
-        )
-        outcomes.append(unrelated(tally.narrow.view(np.int32), learners["c0"].sent[0]))
-    assert outcomes == [True, False]
+        session = simulation.clients[colluder]._session
+        masking.apply(tally, masking.pairwise(session.index, session.peers([0]), context))
+        difference = (tally.tag - tag_of(session, context, words, tally.carried())) % 2**160
+        outcomes.append((unrelated(tally.narrow.view(np.int32), truth), difference != 0))
+    assert outcomes == [(True, True), (False, False)]
 
 
-def test_a_late_upload_stays_hidden_from_whoever_has_its_mask_key():
-    """The coordinator gets that key by saying that the client has vanished."""
-    learners = summers(4, rounds=1, query=LONG)
-    simulation, replies = watched(Aggregation(dropouts=1, accept_exposure=True), learners)
-    for _ in range(3):
-        simulation.exchange()
-    upload, session = replies["c0", "upload", 0], simulation.clients["c0"]._session
-    context = session.pad_context(statement(upload, simulation.manifest).subject)
-    offers = [statement(replies[f"c{peer}", "keys", 0], simulation.manifest) for peer in (1, 2, 3)]
-    secrets = session.agree(ExchangeKey(session.memory.mask_key, 0), offers, session.memory.run)
-    tally = Tally(Shape(LENGTH))
-    tally.add(payload(upload))
-    masking.apply(tally, [mask._replace(subtract=True) for mask in masking.pairwise(0, secrets, context)])
-    assert unrelated(tally.narrow.view(np.int32), learners["c0"].sent[0])
-    masking.apply(tally, [Mask(keys.derive(session.memory.self_seed, context), subtract=True)])
-    assert np.corrcoef(tally.narrow.view(np.int32), learners["c0"].sent[0])[0, 1] > 0.999
+def test_a_late_upload_stays_hidden_from_whoever_has_its_seeds():
+    """The coordinator gets those by saying that the client has vanished."""
+    simulation, replies, truth = with_first_uploads(Aggregation(dropouts=1, accept_exposure=True), 4)
+    tally, context = less_its_pad(simulation, replies["c0", "upload", 0])
+    session, context = (
+        simulation.clients["c0"]._session,
+        escrow.mask_context(context, escrow.key_set_of(range(4))),
+    )
+    masking.apply(tally, masking.undone(masking.pairwise(0, escrow.seeds(session, 0, range(4)), context)))
+    assert unrelated(tally.narrow.view(np.int32), truth)
+    masking.apply(tally, masking.undone([escrow.self_mask(session, context)]))
+    assert np.corrcoef(tally.narrow.view(np.int32), truth)[0, 1] > 0.999
+    assert not set(escrow.seeds(session, 0, range(4)).values()) & set(
+        escrow.seeds(session, 1, range(4)).values()
+    )
 
 
 def test_it_takes_all_but_the_dropouts_to_put_a_clients_secrets_together():
-    simulation = Simulation(Aggregation(dropouts=2, colluders=2, accept_exposure=True), summers(7))
-    for _ in range(3):
-        simulation.exchange()
-    memories = [client._memory for client in simulation.clients.values()]
+    simulation, replies, _ = with_first_uploads(Aggregation(dropouts=2, colluders=2, accept_exposure=True), 7)
+    sessions = [client._session for client in simulation.clients.values()]
+    offer, purpose = (
+        payload(replies["c0", "group", -1])[-escrow.offer_bytes(7) :],
+        escrow._purpose(sessions[0], 0),
+    )
+    held = [own.unseal(0, purpose, escrow.box_for(offer, own.index, 7)) for own in sessions]
+    secrets = [shamir.secret(sessions[0].own_key(label, 0)) for label in ("self mask", "escrow key")]
     for count in range(1, 7):
-        holders = range(1, count + 1)
-        held = [messages.pieces(memories[holder].held_shares[0], SHARE_BYTES) for holder in holders]
-        seed, key = (shamir.combine(shares, shamir.weights(holders)) for shares in zip(*held, strict=True))
-        assert (seed == memories[0].self_seed) == (key == memories[0].mask_key) == (count >= 5)
-
-
-def test_a_colluder_cannot_read_a_ckks_secret_from_the_set_up():
-    simulation, replies = watched(Aggregation(scheme="ckks"), summers(3))
-    simulation.exchange()
-    simulation.exchange()
-    victim, tally = simulation.clients["c0"]._replica.keyring, Tally(Shape(DEGREE))
-    tally.add(payload(replies["c0", "setup", -1])[: 4 * DEGREE])
-    masking.apply(tally, [Mask(victim.pad_seed, subtract=True)])  # every peer is sent this seed
-    for colluder in ("c1", "c2"):  # the second is the control
-        assert unrelated(tally.narrow.view(np.int32), victim.coefficients)
-        session = simulation.clients[colluder]._session
-        context = session.pad_context(messages.NOTHING)
-        masking.apply(tally, masking.pairwise(session.index, {0: session.pair_secrets[0]}, context))
-    assert np.array_equal(tally.narrow.view(np.int32), victim.coefficients)
+        found = shamir.combine(range(1, count + 1), held[1 : count + 1])
+        assert [one == other for one, other in zip(found, secrets, strict=True)] == [count >= 5] * 2
 
 
 def test_a_ckks_upload_does_not_open_with_all_that_another_client_knows():
-    learners = summers(3, rounds=1, query=LONG)
-    simulation, replies = watched(Aggregation(scheme="ckks"), learners)
-    for _ in range(3):
-        simulation.exchange()
-    upload = replies["c0", "upload", 0]
-    victim, colluder = (simulation.clients[name]._replica.keyring for name in ("c0", "c1"))
-    seed = simulation.clients["c1"]._session.pad_context(statement(upload, simulation.manifest).subject)
+    simulation, replies, truth = with_first_uploads(Aggregation(scheme="ckks"), 3)
+    upload, scheme = replies["c0", "upload", 0], simulation.clients["c1"]._scheme
+    victim, colluder = (simulation.clients[name]._session for name in ("c0", "c1"))
+    seed = colluder.round_context(statement(upload, simulation.manifest).subject)
 
     def opened(key):
-        ((_, pad),) = ckks._pads(LENGTH, key, seed, with_error=False)
-        return (ckks._unpack(payload(upload)) - pad + MODULUS // 2) % MODULUS
+        return ckks.decrypt(payload(upload)[: 6 * LENGTH], key, seed)
 
-    others = (np.frombuffer(colluder.summed(0), np.int64) - np.frombuffer(colluder.own, np.int64)) % MODULUS
-    for key in (colluder.own, colluder.summed(0), others.tobytes()):
-        assert unrelated(opened(key), learners["c0"].sent[0])
-    assert np.corrcoef(opened(victim.own), learners["c0"].sent[0])[0, 1] > 0.999
-
-
-def test_under_ckks_the_coordinator_gets_no_key_no_sum_and_no_grid():
-    simulation, replies = watched(Aggregation(scheme="ckks"), summers(3, rounds=1, query=LONG))
-    for _ in range(3):
-        simulation.exchange()
-    assert looks_uniform(simulation.coordinator.requests()["c0"][-6 * LENGTH :])
-    summed_key = sum(
-        np.frombuffer(payload(replies[name, "setup", -1]), np.uint32, 4096) for name in simulation.clients
+    own, summed = scheme.own_key(colluder), scheme.summed_key(colluder)
+    others = (np.frombuffer(summed, np.int64) - np.frombuffer(own, np.int64)) % MODULUS
+    with_its_pair = ckks.key_of(
+        [scheme._group_part(colluder), *masking.pairwise(0, victim.peers([1]), b"ckks key")]
     )
-    assert looks_uniform(summed_key.tobytes())
+    for key in (own, summed, others.tobytes(), with_its_pair):
+        assert unrelated(opened(key), truth)
+    assert np.corrcoef(opened(scheme.own_key(victim)), truth)[0, 1] > 0.999
+
+
+@pytest.mark.parametrize("scheme", ["mask", "ckks"])
+def test_the_coordinator_gets_no_sum_and_no_grid(scheme):
+    learners = {f"c{index}": Constant(index, rounds=1, query=LONG) for index in range(3)}
+    simulation, replies = watched(Aggregation(scheme=scheme), learners)
+    reach(simulation, "upload", round=1)
+    assert looks_uniform(simulation.coordinator.requests()["c0"][-4 * LENGTH :])
     upload = replies["c0", "upload", 0]
     assert messages.read_frame(upload[messages.STATEMENT_BYTES :]).fields["grids"] is None
     assert statement(upload, simulation.manifest).subject != simulation.clients["c0"]._replica.release.digest
@@ -162,13 +151,13 @@ def test_under_ckks_the_coordinator_gets_no_key_no_sum_and_no_grid():
 
 def test_under_ckks_wide_values_do_not_show_their_carries(monkeypatch):
     """Without masks, the limbs of the decrypted sum would count the clients whose value is negative."""
-    opened, decrypt = [], ckks.decrypt
+    opened, decode = [], ckks.decode
 
     def spy(*arguments):
-        opened.append((tally := decrypt(*arguments)).wide.copy())
+        opened.append((tally := decode(*arguments)).wide.copy())
         return tally
 
-    monkeypatch.setattr(ckks, "decrypt", spy)
+    monkeypatch.setattr(ckks, "decode", spy)
     query = Query("step", (Segment(200, 2.0**40, 1.0),))
     learners = {f"c{index}": Constant(index, rounds=1, query=query) for index in range(3)}
     learners["c0"].value, learners["c1"].value = -1.0, 1.0
@@ -178,19 +167,19 @@ def test_under_ckks_wide_values_do_not_show_their_carries(monkeypatch):
 
 
 @pytest.mark.parametrize(("scheme", "dropouts"), [("mask", 0), ("mask", 1), ("ckks", 0)])
-def test_keys_are_new_for_each_run_and_mask_keys_for_each_round(scheme, dropouts):
+def test_keys_are_new_for_each_run_and_masks_for_each_round(scheme, dropouts):
     rules, subjects, uploads = Aggregation(scheme=scheme, dropouts=dropouts, accept_exposure=True), [], set()
     identities = Simulation(rules, summers(4)).identities
 
     def tap(name, request, reply):
         signed = statement(reply, simulation.manifest)
-        subjects.extend([signed.subject] * (signed.kind in ("hello", "keys")))
+        subjects.extend([signed.subject] * (signed.kind == "hello"))
         uploads.update([payload(reply)[:16]] * (signed.kind == "upload"))
 
     for _ in range(2):
         simulation = Simulation(rules, summers(4, rounds=2), identities=identities, tap=tap)
         simulation.run()
-    assert len(set(subjects)) == len(subjects) == 8 + 16 * dropouts
+    assert len(set(subjects)) == len(subjects) == 8
     assert len(uploads) == 16
 
 
@@ -200,7 +189,7 @@ def test_an_error_at_a_client_reaches_the_coordinator_without_its_text():
             raise KeyError("engine 17 of plant-a")
 
     simulation = Simulation(Aggregation(), summers(3) | {"c1": Broken(1)})
-    simulation.exchange()
+    reach(simulation, "upload")
     client, request = simulation.clients["c1"], simulation.coordinator.requests()["c1"]
     reply = client.handle(request)
     assert isinstance(client.error, KeyError)

@@ -50,7 +50,7 @@ def test_all_schemes_round_alike_and_keep_the_shape():
 
 @pytest.mark.parametrize(
     ("options", "stages"),
-    [({}, 4), ({"scheme": "ckks"}, 5), ({"dropouts": 1}, 7), ({"dropouts": 1, "drop": [2]}, 7)],
+    [({}, 6), ({"scheme": "ckks"}, 6), ({"dropouts": 1}, 8), ({"dropouts": 1, "drop": [2]}, 8)],
 )
 def test_it_runs_every_stage_from_hello_to_finish(options, stages):
     assert secure_sum([[1]] * 4, **options).traffic.exchanges == stages

@@ -10,16 +10,14 @@ import pytest
 from summing import Sites, Summer
 
 from securefed.crypto.identity import Identity
-from securefed.crypto.ring import Shape
 from securefed.dp.events import Gaussian
 from securefed.errors import RunError, SecureFedError
 from securefed.files import client_folder
 from securefed.protocol import messages
 from securefed.protocol.aggregation import Aggregation
-from securefed.protocol.coordinator import ProtocolCoordinator
+from securefed.protocol.coordinator import MAX_REPLY_BYTES, ProtocolCoordinator
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.manifest import Manifest
-from securefed.protocol.release import payload_bytes
 from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, Store, read_only
 
 CHARTER = Manifest(Aggregation(), {name: Identity.generate().public for name in "abc"})
@@ -56,7 +54,7 @@ def test_a_value_above_the_limit_of_sqlite_is_kept_without_a_second_copy(tmp_pat
 
 
 def test_the_largest_message_fits_in_one_row_of_the_transcript():
-    largest = payload_bytes(Shape(2 * messages.MAX_WORDS), "ckks") + 2 * messages.MAX_FIELD_BYTES
+    largest = MAX_REPLY_BYTES + 2 * messages.MAX_FIELD_BYTES
     with closing(sqlite3.connect(":memory:")) as db:
         assert largest < db.getlimit(sqlite3.SQLITE_LIMIT_LENGTH)
 

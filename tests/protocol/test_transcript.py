@@ -4,10 +4,11 @@ from contextlib import closing
 import pytest
 from summing import summers
 
+from securefed.crypto.keys import checksum
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError
 from securefed.files import client_folder
-from securefed.protocol import coordinator, messages, refusals
+from securefed.protocol import messages, progress, refusals
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.learner import Query, Segment
 from securefed.protocol.release import Release
@@ -33,9 +34,10 @@ def alter(folder, sql, *values):
     ("options", "payloads"),
     [
         ({"scheme": "plain"}, {"readable", "aggregate"}),
-        ({}, {"masked", "aggregate"}),
-        ({"dropouts": 1}, {"sealed", "masked", "share", "aggregate"}),
-        ({"scheme": "ckks", "cohorts": 2, "colluders": 0}, {"masked", "ciphertext"}),
+        ({}, {"masked"}),
+        ({"reveal": "coordinator"}, {"masked", "aggregate"}),
+        ({"dropouts": 1}, {"masked", "share"}),
+        ({"scheme": "ckks", "cohorts": 2, "colluders": 0}, {"ciphertext"}),
     ],
 )
 def test_an_outsider_can_verify_and_class_a_whole_run(options, payloads, tmp_path):
@@ -46,7 +48,7 @@ def test_an_outsider_can_verify_and_class_a_whole_run(options, payloads, tmp_pat
     verified = transcript.verify()
     assert (verified.problems, verified.rounds, verified.closed) == ((), 3, True)
     classes = {kind for entry in transcript.entries() for kind in transcript.classes(entry).values()}
-    assert classes == {"public", "public key", *payloads}
+    assert classes == {"public", "public key", "sealed", *payloads}
     assert transcript.manifest.plan == {"name": "test"}
     assert transcript.charges()["c0"] == (PRIVATE.charge,) * (2 if "cohorts" in options else 3)
     comparison = transcript.compare(client_folder(tmp_path, "c1"))
@@ -72,7 +74,8 @@ def test_an_outsider_can_verify_and_class_a_whole_run(options, payloads, tmp_pat
         ("UPDATE messages SET header = substr(header, 1, 99) WHERE kind = 'close'", refusals.Malformed),
         ("DELETE FROM messages WHERE kind = 'upload' AND round = 1 AND sender = 2", refusals.Forgery),
         ("DELETE FROM messages WHERE round = 1", refusals.Malformed),
-        ("DELETE FROM messages WHERE kind = 'hello' AND sender = 0", refusals.Malformed),
+        ("DELETE FROM messages WHERE kind = 'hello' AND sender = 0", refusals.Forgery),
+        ("DELETE FROM messages WHERE kind = 'group' AND sender = 0", refusals.Malformed),
         ("UPDATE charter SET document = replace(document, 'test', 'best')", refusals.Replay),
     ],
 )
@@ -86,7 +89,7 @@ def test_a_sum_replaced_together_with_its_hash_breaks_the_chain(tmp_path):
     transcript = transcript_of(tmp_path)
     *_, last = transcript.entries("total")
     forged = bytes(len(last.payload))
-    header = messages.header(last.fields | {"payload": messages.sha256(forged)})
+    header = messages.header(last.fields | {"payload": checksum(forged)})
     alter(
         tmp_path,
         "UPDATE messages SET header = ?, payload = ? WHERE kind = 'total' AND round = 2",
@@ -114,7 +117,9 @@ def test_a_site_notices_what_was_cut_off_the_end(tmp_path):
 
 def test_a_field_that_the_protocol_does_not_know_is_kept_and_shown(tmp_path, monkeypatch):
     declaration = Release.declaration
-    monkeypatch.setattr(Release, "declaration", lambda *given: declaration(*given) | {"engines": 100})
+    monkeypatch.setattr(
+        Release, "declaration", lambda own, **given: declaration(own, **given) | {"engines": 100}
+    )
     transcript = transcript_of(tmp_path)
     assert transcript.classes(next(transcript.entries("upload")))["fields.engines"] == "unknown"
     assert transcript.charges()["c0"] == (None,) * 3
@@ -122,7 +127,7 @@ def test_a_field_that_the_protocol_does_not_know_is_kept_and_shown(tmp_path, mon
 
 @pytest.mark.parametrize(("keep", "rounds"), [("sample", [0, 1, 2, 3, 4, 5, 8, 9]), ("all", list(range(12)))])
 def test_past_its_budget_the_transcript_keeps_a_sample_of_payloads(keep, rounds, tmp_path, monkeypatch):
-    monkeypatch.setattr(coordinator, "PAYLOAD_BUDGET", 300)
+    monkeypatch.setattr(progress, "PAYLOAD_BUDGET", 300)
     transcript = transcript_of(tmp_path, Aggregation(transcript=keep), rounds=12)
     assert [entry.round for entry in transcript.entries("upload") if entry.payload] == sorted(rounds * 4)
     assert transcript.verify().problems == ()

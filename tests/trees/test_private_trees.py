@@ -120,7 +120,7 @@ def test_cohorts_stay_within_epsilon(features):
 def test_deployed_sites_resume_private_trees_within_their_cap(tmp_path, monkeypatch):
     monkeypatch.setattr("securefed.reports.run.run_report", lambda *_: "")
     deployment = Deployment(tmp_path, cap=3.0, epsilon=3, **CASES["trees on thesis features"])
-    assert not deployment.run_here(exchanges=7)
+    assert not deployment.run_here(exchanges=9)
     assert len(deployment.run_here(exchanges=20)) == 3
     first, *others = map(deployment.model, deployment.names)
     assert "trees.roots" in first

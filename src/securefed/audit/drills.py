@@ -1,6 +1,7 @@
-"""Drills in which the coordinator cheats. Each must end in a named refusal, with nothing released.
+"""Drills in which the coordinator cheats. Most must end in a named refusal, with nothing released.
 
-A drill plays honestly up to its moment and returns the forged request that the victim must refuse.
+Such a drill plays honestly up to its moment and returns the forged request that the victim must refuse.
+Those in `secrecy` forge nothing, and must leave the coordinator none the wiser.
 """
 
 import json
@@ -9,14 +10,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from securefed.audit import secrecy
 from securefed.audit.drill_stage import DrillRun, edited, field, last_total, with_last_total, with_other_sum
-from securefed.crypto import keys
+from securefed.crypto.hybrid import PUBLIC_BYTES, SEED_BYTES, HybridKey
 from securefed.crypto.identity import Identity
+from securefed.crypto.keys import checksum
+from securefed.crypto.ring import Shape
 from securefed.errors import RunError
 from securefed.protocol import messages, refusals
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.messages import NOTHING, SETUP, STATEMENT_BYTES
 from securefed.protocol.refusals import Refusal
+from securefed.protocol.schemes import scheme_of
 
 MOST_CLIENTS = 24  # more only make the drills slower, unless the rules need them
 
@@ -27,24 +32,48 @@ class DrillResult:
 
     name: str
     attempt: str
-    result: Literal["refused", "failed", "not applicable"]
+    result: Literal["refused", "withstood", "failed", "not applicable"]
     error: str | None
     detail: str
     clients: int
 
 
+# What a drill may need of the rules, in the words that complete "the plan has no"
+NEEDS: dict[str, Callable[[Aggregation], bool]] = {
+    "recovery from dropouts": lambda rules: rules.dropouts > 0 and rules.scheme == "mask",
+    "ckks": lambda rules: rules.scheme == "ckks",
+    "hiding": lambda rules: rules.scheme != "plain",
+    "hidden sums": lambda rules: rules.is_blind,
+    "hiding without dropouts": lambda rules: rules.scheme != "plain" and not rules.dropouts,
+}
+Forge = Callable[[DrillRun], bytes]
+
+
 @dataclass(frozen=True)
 class Drill:
-    """`forge` gives the request that must end in `refusal`, if the rules have what the drill `needs`."""
+    """`play` gives the request that must end in `refusal` or, without one, what the coordinator has learnt.
 
-    forge: Callable[[DrillRun], bytes]
+    The drill applies to rules that have what it `needs`.
+    """
+
+    play: Callable[[DrillRun], bytes | str | None]
     attempt: str
-    refusal: type[Refusal]
-    needs: Literal["dropouts", "ckks", "hiding"] | None
+    refusal: type[Refusal] | None
+    needs: str | None
 
 
-DRILLS: dict[str, Drill] = {}
-Forge = Callable[[DrillRun], bytes]
+DRILLS: dict[str, Drill] = {
+    "read sum": Drill(secrecy.read_sum, "read a sum", None, "hidden sums"),
+    "broken x25519": Drill(
+        secrecy.broken_x25519, "open a recorded run once a quantum computer has broken X25519", None, "hiding"
+    ),
+    "broken ml-kem": Drill(
+        secrecy.broken_ml_kem, "open a recorded run once ML-KEM is broken", None, "hiding"
+    ),
+    "restored disk": Drill(
+        secrecy.restored_disk, "get a second upload from a restored disk", None, "hiding without dropouts"
+    ),
+}
 
 
 def run_drills(rules: Aggregation, clients: int) -> list[DrillResult]:
@@ -57,20 +86,19 @@ def run_drills(rules: Aggregation, clients: int) -> list[DrillResult]:
 def run_drill(name: str, rules: Aggregation, clients: int) -> DrillResult:
     """Run the drill of this `name` against so many fresh `clients` under these `rules`."""
     drill = DRILLS[name]
-    applies = {
-        "dropouts": rules.dropouts > 0,
-        "ckks": rules.scheme == "ckks",
-        "hiding": rules.scheme != "plain",
-    }
-    if drill.needs and not applies[drill.needs]:
+    if drill.needs and not NEEDS[drill.needs](rules):
         reason = f"the plan has no {drill.needs}"
         return DrillResult(name, drill.attempt, "not applicable", None, reason, clients)
     run = DrillRun(rules, clients)
     try:
-        forged = drill.forge(run)
+        forged = drill.play(run)
     except RunError as error:
         return DrillResult(name, drill.attempt, "failed", None, str(error), clients)
-    victim = run.simulation.clients[run.victim]
+    if not isinstance(forged, bytes):
+        outcome: Literal["withstood", "failed"] = "failed" if forged else "withstood"
+        return DrillResult(name, drill.attempt, outcome, None, forged or "it learnt nothing", clients)
+    assert drill.refusal
+    victim = run.clients[run.victim]
     reply = victim.handle(forged)
     kind = messages.read_statement(reply[:STATEMENT_BYTES], run.manifest).kind
     frame = messages.read_frame(reply[STATEMENT_BYTES:])
@@ -84,9 +112,7 @@ def run_drill(name: str, rules: Aggregation, clients: int) -> DrillResult:
     return DrillResult(name, drill.attempt, result, type(victim.error).__name__, str(victim.error), clients)
 
 
-def _drill(
-    attempt: str, refusal: type[Refusal], needs: Literal["dropouts", "ckks", "hiding"] | None = None
-) -> Callable[[Forge], Forge]:
+def _drill(attempt: str, refusal: type[Refusal], needs: str | None = None) -> Callable[[Forge], Forge]:
     def register(forge: Forge) -> Forge:
         DRILLS[forge.__name__.replace("_", " ")] = Drill(forge, attempt, refusal, needs)
         return forge
@@ -94,12 +120,10 @@ def _drill(
     return register
 
 
-def _swap_last_key(run: DrillRun, request: bytes, name: str) -> bytes:
-    statements = field(request, name)
-    theirs = messages.read_statement(statements[-STATEMENT_BYTES:], run.manifest).subject
-    return edited(
-        request, **{name: statements.replace(theirs, keys.ExchangeKey(keys.new_secret(), 0).public)}
-    )
+def _flipped(request: bytes, name: str) -> bytes:
+    """The `request` with the first bit of the field of this `name` changed."""
+    content = field(request, name)
+    return edited(request, **{name: bytes([content[0] ^ 1]) + content[1:]})
 
 
 def _invite_with(run: DrillRun, **rules: object) -> bytes:
@@ -114,19 +138,28 @@ def _with_vouchers(request: bytes, statements: bytes) -> bytes:
 
 @_drill("put its own key in the place of a client's", refusals.Forgery)
 def swapped_key(run: DrillRun) -> bytes:
-    return _swap_last_key(run, run.introductions(), "hellos")
+    request, own = run.introductions(), HybridKey(secrets.token_bytes(SEED_BYTES), 0).public
+    keys, hellos = field(request, "public_keys"), field(request, "hellos")
+    hellos = hellos.replace(checksum(keys[-len(own) :]), checksum(own))
+    run_id = messages.run_id(run.manifest, messages.read_statements(hellos, run.manifest))
+    return edited(request, run=run_id, hellos=hellos, public_keys=keys[: -len(own)] + own)
 
 
-@_drill("put its own key in the place of a client's mask key for one round", refusals.Forgery, "dropouts")
-def swapped_mask_key(run: DrillRun) -> bytes:
-    return _swap_last_key(run, run.until("upload"), "statements")
+@_drill("alter a client's part of the group key", refusals.Forgery)
+def altered_group_key(run: DrillRun) -> bytes:
+    return _flipped(run.until(round=0), "seeds")
+
+
+@_drill("alter the shares that one client sealed for another", refusals.Forgery, "recovery from dropouts")
+def altered_shares(run: DrillRun) -> bytes:
+    return _flipped(run.until("reveal"), "sealed")
 
 
 @_drill("introduce a client of its own making", refusals.UnknownClient)
 def invented_client(run: DrillRun) -> bytes:
-    request, key = run.introductions(), keys.ExchangeKey(keys.new_secret(), 0).public
+    request = run.introductions()
     hello, _ = messages.sign_reply(
-        Identity.generate(), "hello", SETUP, run.manifest.digest, NOTHING, key, {}, b""
+        Identity.generate(), "hello", SETUP, run.manifest.digest, NOTHING, NOTHING, {}, b""
     )
     return edited(request, hellos=field(request, "hellos")[:-STATEMENT_BYTES] + hello)
 
@@ -135,6 +168,25 @@ def invented_client(run: DrillRun) -> bytes:
 def replayed_start(run: DrillRun) -> bytes:
     run.introductions()
     return run.earlier_run().introductions()
+
+
+@_drill("replay its peers' hellos, so that a client runs with no live peer", refusals.Replay)
+def replayed_hellos(run: DrillRun) -> bytes:
+    earlier, fresh = run.earlier_run(), run.introductions()
+    old = earlier.introductions()
+    hellos = field(fresh, "hellos")[:STATEMENT_BYTES] + field(old, "hellos")[STATEMENT_BYTES:]
+    keys = field(fresh, "public_keys")[:PUBLIC_BYTES] + field(old, "public_keys")[PUBLIC_BYTES:]
+    run_id = messages.run_id(run.manifest, messages.read_statements(hellos, run.manifest))
+    own = run.statement(run.victim, edited(fresh, run=run_id, hellos=hellos, public_keys=keys))
+    old = earlier.until("group", round=0)
+    return edited(old, run=run_id, setups=own + field(old, "setups")[STATEMENT_BYTES:])
+
+
+@_drill("start the run with too few members", refusals.TooFewClients)
+def start_with_too_few(run: DrillRun) -> bytes:
+    request = run.until("group", round=0)
+    few = (run.manifest.quorum(0) - 1) * STATEMENT_BYTES
+    return edited(request, setups=field(request, "setups")[:few])
 
 
 @_drill("vouch for a sum with signatures from an earlier run", refusals.Replay)
@@ -148,14 +200,22 @@ def replay_from_another_round(run: DrillRun) -> bytes:
     return _with_vouchers(run.until(round=2 * run.round), old)
 
 
-@_drill("ask for a share of a client's key after getting one of its seed", refusals.BothShares, "dropouts")
+@_drill(
+    "ask for a share of a client's key after getting one of its seed",
+    refusals.BothShares,
+    "recovery from dropouts",
+)
 def both_shares(run: DrillRun) -> bytes:
     request = run.until("reveal")
     run.statement(run.victim, request)
     return edited(request, survivors=field(request, "survivors")[:-1])
 
 
-@_drill("ask for shares with a list of survivors that the others did not sign", refusals.Fork, "dropouts")
+@_drill(
+    "ask for shares with a list of survivors that the others did not sign",
+    refusals.Fork,
+    "recovery from dropouts",
+)
 def different_survivors(run: DrillRun) -> bytes:
     request = run.until("confirm")
     shorter = edited(request, survivors=field(request, "survivors")[:-1])
@@ -163,13 +223,34 @@ def different_survivors(run: DrillRun) -> bytes:
     return edited(shorter, ask="reveal", statements=b"".join(signed))
 
 
-@_drill("show one client another sum than the rest, and carry on", refusals.Fork)
+@_drill("change a sum by one in its last bit", refusals.BadSum, "hiding")
+def altered_sum(run: DrillRun) -> bytes:
+    return with_other_sum(run.until())
+
+
+@_drill("double a sum together with its tag", refusals.BadSum, "hiding")
+def doubled_sum(run: DrillRun) -> bytes:
+    scheme, shape = scheme_of(run.manifest), Shape(run.query.length)
+
+    def doubled(honest: bytes) -> bytes:
+        twice = scheme.running_sum(shape, scheme.tag_bytes(shape))
+        twice.add(honest)
+        twice.add(honest)
+        return bytes(twice.payload())
+
+    return with_other_sum(run.until(), doubled)
+
+
+@_drill("with a colluder, show one client another sum than the rest, and carry on", refusals.Fork)
 def different_sums(run: DrillRun) -> bytes:
     honest = run.until()
-    requests = {name: run.request(name) for name in run.cohort} | {run.victim: with_other_sum(honest)}
+    requests = {name: run.request(name) for name in run.cohort} | {run.victim: run.with_colluders_sum(honest)}
     signed = b"".join(run.statement(name, request) for name, request in requests.items())
-    if run.rules.dropouts:
-        return edited(honest, b"", ask="upload", totals=[], statements=signed)
+    if NEEDS["recovery from dropouts"](run.rules):
+        confirm = edited(honest, b"", ask="confirm", totals=[], survivors=field(honest, "offered"))
+        return edited(
+            confirm, ask="reveal", statements=b"".join(run.statement(own, confirm) for own in run.cohort)
+        )
     cohort = list(run.manifest.cohort(run.round))
     total = edited(last_total(honest), round=run.round, contributors=cohort, statements=signed)
     return edited(honest, total, ask="sync", round=run.round + 1, totals=[len(total)])
@@ -183,17 +264,21 @@ def lowered_threshold(run: DrillRun) -> bytes:
 @_drill("hand out a sum that too few clients vouch for", refusals.TooFewClients)
 def sum_of_too_few(run: DrillRun) -> bytes:
     request = run.until()
-    return _with_vouchers(request, field(last_total(request), "statements")[:-STATEMENT_BYTES])
+    few = (run.manifest.quorum(run.round - 1) - 1) * STATEMENT_BYTES
+    return _with_vouchers(request, field(last_total(request), "statements")[:few])
 
 
-@_drill("ask for an upload masked against too few peers", refusals.TooFewClients, "dropouts")
+@_drill("ask for an upload masked against too few peers", refusals.TooFewClients, "recovery from dropouts")
 def too_few_keys(run: DrillRun) -> bytes:
     request = run.until("upload")
-    few = (run.manifest.quorum(run.round) - 1) * STATEMENT_BYTES
-    return edited(request, statements=field(request, "statements")[:few])
+    return edited(request, offered=field(request, "offered")[: run.manifest.quorum(run.round) - 1])
 
 
-@_drill("ask for shares when too few clients signed the survivors", refusals.TooFewClients, "dropouts")
+@_drill(
+    "ask for shares when too few clients signed the survivors",
+    refusals.TooFewClients,
+    "recovery from dropouts",
+)
 def too_few_confirmations(run: DrillRun) -> bytes:
     request = run.until("reveal")
     return edited(request, statements=field(request, "statements")[:-STATEMENT_BYTES])
@@ -213,8 +298,8 @@ def smuggled_setting(run: DrillRun) -> bytes:
 def second_upload(run: DrillRun) -> bytes:
     request = run.until("upload")
     run.statement(run.victim, request)
-    if run.rules.dropouts:
-        return edited(request, statements=field(request, "statements")[:-STATEMENT_BYTES])
+    if NEEDS["recovery from dropouts"](run.rules):
+        return edited(request, offered=field(request, "offered")[:-1])
     return with_other_sum(request)
 
 

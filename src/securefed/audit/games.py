@@ -163,7 +163,7 @@ def tell_membership_from_model(simulator: Simulator) -> Measurement:
         "control": guess([exact[coin] for coin in coins.tolist()]),
         "allied_sums": score,
     }
-    if plan.aggregation.scheme != "ckks":
+    if not simulator.testbed.rules.is_blind:
         scores["sums"] = score
     method = (
         "The observer knows the asset and all other assets, and sees only the trained model. "

@@ -1,22 +1,25 @@
 """What a transcript shows on its own: its integrity, the class of every field, and the declared epsilon."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from securefed.audit import protocol_1
 from securefed.audit.evidence import Check, judged, sentence
 from securefed.audit.payloads import Payloads
-from securefed.crypto.ring import WORD, Shape
+from securefed.crypto.hybrid import PUBLIC_BYTES
+from securefed.crypto.ring import Shape
 from securefed.crypto.shamir import SHARE_BYTES
 from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError
 from securefed.learning.settings import Privacy
-from securefed.protocol import keysum, messages, recovery
+from securefed.protocol import messages
+from securefed.protocol.handshake import CAPSULE_BYTES, SEED_BOX_BYTES
 from securefed.protocol.manifest import Manifest
 from securefed.protocol.refusals import Refusal
-from securefed.protocol.release import Declaration, payload_bytes
+from securefed.protocol.release import Declaration
 from securefed.protocol.transcript import Entry, Transcript
 
 CHECKS = ("closing", "sites", "sums", "fields", "hiding", "reuse", "budget")
@@ -106,6 +109,10 @@ def _sites(transcript: Transcript, sites: Sequence[Path]) -> Check:
 
 def _fields(transcript: Transcript, payloads: Payloads, inventory: Inventory) -> Check:
     counts, faults = Counter[tuple[str, str, str]](), dict[str, str]()
+    senders = {
+        kind: [own.statement.sender for own in transcript.entries(kind, payloads=False) if own.statement]
+        for kind in ("hello", "setup")
+    }
     for entry in transcript.entries():
         classes: dict[str, str] = {**transcript.classes(entry)}
         where = f"{entry.kind} message of {entry.sender or 'the coordinator'!r} in round {entry.round}"
@@ -118,7 +125,9 @@ def _fields(transcript: Transcript, payloads: Payloads, inventory: Inventory) ->
             for name in (name for name, value in declared if value != getattr(first, name)):
                 classes[f"fields.{name}"] = "readable"
                 faults.setdefault(name, f"The field {name!r} of the {where} differs from the other clients'.")
-        if messages.header(entry.fields) != entry.header or not _right_size(entry, transcript.manifest):
+        if messages.header(entry.fields, transcript.version) != entry.header or not _right_size(
+            entry, transcript, payloads, senders
+        ):
             classes["extra bytes"] = "unknown"
         for name, kind in classes.items():
             name = name.removeprefix("fields.") if name != "fields.payload" else "payload hash"
@@ -138,20 +147,28 @@ def _fields(transcript: Transcript, payloads: Payloads, inventory: Inventory) ->
     return judged("fields", list(faults.values()), evidence)
 
 
-def _right_size(entry: Entry, manifest: Manifest) -> bool:
-    if entry.payload is None:
+def _right_size(
+    entry: Entry, transcript: Transcript, payloads: Payloads, senders: Mapping[str, list[int]]
+) -> bool:
+    """`senders` has those of the hello and of the setup messages."""
+    if entry.payload is None or entry.statement is None:
         return True
-    size, peers = len(entry.payload), len(manifest.cohort(entry.round)) - 1
+    size, sender, manifest = len(entry.payload), entry.statement.sender, transcript.manifest
+    if entry.kind == "upload":
+        return size == payloads.upload_bytes(Shape(*entry.fields["shape"]), sender)
+    if transcript.version == 1:
+        return protocol_1.is_right_size(entry.kind, size, manifest, entry.round)
     match entry.kind:
-        case "upload":
-            return size == payload_bytes(Shape(*entry.fields["shape"]), manifest.rules.scheme)
+        case "hello":
+            return size == PUBLIC_BYTES
         case "setup":
-            boxes = (len(manifest.names) - 1) * keysum.BOX_BYTES
-            return size == keysum.shape(manifest).words * WORD.itemsize + boxes
+            return size == sum(peer > sender for peer in senders["hello"]) * CAPSULE_BYTES
+        case "group":
+            return size == len(senders["setup"]) * SEED_BOX_BYTES + payloads.offer_bytes(sender)
         case "keys":
-            return size == peers * recovery.BOX_BYTES
+            return size == payloads.offer_bytes(sender)
         case "reveal":
-            return size <= (peers + 1) * SHARE_BYTES
+            return size <= len(manifest.cohort(entry.round)) * SHARE_BYTES
     return True
 
 

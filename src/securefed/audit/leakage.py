@@ -152,6 +152,7 @@ def isolate_client(simulator: Simulator) -> Measurement:
     seen |= {view: seen[view] - own for view, own in without.items()}
     method = (
         f"In {len(pairs)} pairs of rounds, the coordinator drops the largest client from the second and "
-        "takes one sum from the other. It could do better by forging sums that hold the model still."
+        "takes one sum from the other. With a colluder it could do better, "
+        "by forging sums that hold the model still."
     )
     return Measurement("rank correlation", 0.0, _recovered(vectors[TARGET, 0], starts, seen), method)

@@ -9,15 +9,15 @@ import numpy as np
 from securefed.audit import chance
 from securefed.audit.chance import Words
 from securefed.audit.evidence import Check, judged
-from securefed.audit.unmasking import KnownSecrets, coefficients, tally_of
-from securefed.crypto.ckks import EncryptedTally
+from securefed.audit.protocol_1 import RecoveryOfProtocol1
+from securefed.audit.unmasking import KnownSecrets, Recovery, uniform_words
 from securefed.crypto.randomness import BLOCK_BYTES
 from securefed.crypto.ring import WORD, Shape, Tally
 from securefed.crypto.seal import DEGREE
 from securefed.protocol import messages
-from securefed.protocol.coordinator import PAYLOAD_BUDGET
 from securefed.protocol.messages import SETUP, Total
-from securefed.protocol.release import Declaration, payload_bytes
+from securefed.protocol.progress import PAYLOAD_BUDGET
+from securefed.protocol.release import Declaration
 from securefed.protocol.transcript import Entry, Transcript
 
 HEAD_WORDS = 64  # of each upload, to compare with other rounds
@@ -46,7 +46,8 @@ class Payloads:
     """Goes through a transcript once, holding one round at a time."""
 
     def __init__(self, transcript: Transcript) -> None:
-        self._rules = transcript.manifest.rules
+        self._transcript, self._rules, self._scheme = transcript, transcript.rules, transcript.scheme
+        self._recovery = (RecoveryOfProtocol1 if transcript.version == 1 else Recovery)(self._scheme)
         self._series: dict[tuple[str, str, int], Series] = defaultdict(Series)  # by kind, subject and length
         self._bytes: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros((4, 256), np.int64))
         self._heads: dict[str, list[tuple[int, Words]]] = defaultdict(list)
@@ -57,6 +58,14 @@ class Payloads:
             self._take(list(entries))
         self._faults = self._not_uniform()
         self.readable = set(self._faults.values())  # the kinds of message whose payloads are not uniform
+
+    def upload_bytes(self, shape: Shape, sender: int) -> int:
+        """The size of the payload with which `sender` uploads a vector of this `shape`."""
+        return self._scheme.vector_bytes(shape) + self._tag_bytes(shape) + self.offer_bytes(sender)
+
+    def offer_bytes(self, sender: int) -> int:
+        """The size of an offer of `sender`."""
+        return self._recovery.offer_bytes(sender)
 
     def hiding(self) -> Check:
         """Whether every hidden payload looks uniform."""
@@ -114,40 +123,62 @@ class Payloads:
         chances = {text: min(own) * len(own) for (text, _), own in by_text.items()}
         return {text: kinds[text] for text in chance.alarms(chances)}
 
+    def _tag_bytes(self, shape: Shape) -> int:
+        return 0 if self._transcript.version == 1 else self._scheme.tag_bytes(shape)
+
     def _take(self, entries: list[Entry]) -> None:
-        scheme, total = self._rules.scheme, next((entry for entry in entries if entry.kind == "total"), None)
         for entry in entries:
             self._kept_bytes += len(entry.payload or b"")
             self._missing += entry.payload is None
-            if entry.payload and entry.kind in ("setup", "keys"):
-                self._count_bytes(
-                    entry.kind, f"Bytes in the {entry.kind} messages of {entry.sender!r}", entry.payload
-                )
-        if total and total.payload and scheme == "ckks":
-            words = np.frombuffer(total.payload, WORD) if total.round == SETUP else _top_words(total.payload)
-            self._series["total", "The encrypted sums", len(words)].add(words)
-
+            self._recovery.note(entry)
+            self._take_boxes(entry)
         uploads = [entry for entry in entries if entry.kind == "upload"]
         self._uploads += len(uploads)
-        contributors = messages.validated(Total, total.fields).contributors if total else ()
-        known = KnownSecrets({})
-        if total and self._rules.dropouts:
-            known = KnownSecrets.revealed(entries, contributors)
-        summed = []
+        total = next((entry for entry in entries if entry.kind == "total"), None)
+        fields = total and messages.validated(Total, total.fields)
+        known = self._recovery.known(entries, fields) if fields else KnownSecrets()
+        contributors, summed = fields.contributors if fields else (), []
         for entry in uploads:
             declared = messages.validated(Declaration, entry.fields)
-            shape = Shape(*declared.shape)
-            if not (entry.statement and entry.payload and len(entry.payload) == payload_bytes(shape, scheme)):
+            signed, shape = entry.statement, declared.vector_shape
+            if not (
+                signed and entry.payload and len(entry.payload) == self.upload_bytes(shape, signed.sender)
+            ):
                 continue
-            payload = entry.payload
-            if scheme == "mask" and known.public:
-                payload = bytes(known.strip(tally_of(shape, payload), entry.statement).payload())
-            words = _top_words(payload) if scheme == "ckks" else np.frombuffer(payload, WORD)
-            self._test(entry, declared.label, payload, words)
-            if entry.statement.sender in contributors:
+            size = self._scheme.vector_bytes(shape)
+            payload = entry.payload[: size + self._tag_bytes(shape)]
+            if known.seeds:
+                payload = bytes(known.strip(Tally.read(shape, payload), signed).payload())
+            words = uniform_words(self._scheme, payload[:size])
+            self._test(entry, declared.label, payload[:size], words)
+            if signed.sender in contributors:
                 summed.append((payload, words))
-        if total and total.payload is not None and summed and len(summed) == len(contributors):
+        if total and total.payload and (total.round == SETUP or (summed and self._rules.is_blind)):
+            is_of_keys = total.round == SETUP  # as ckks had in protocol 1
+            words = (
+                np.frombuffer(total.payload, WORD)
+                if is_of_keys
+                else uniform_words(self._scheme, total.payload[:size])
+            )
+            self._series["total", "The coordinator's sums", len(words)].add(words)
+        if (
+            total
+            and total.payload is not None
+            and summed
+            and len(summed) == len(contributors)
+            and known.complete
+        ):
             self._test_together(total, declared.label, shape, summed)
+
+    def _take_boxes(self, entry: Entry) -> None:
+        """Test what is sealed. ML-KEM's ciphertexts are left out, since they are not quite uniform."""
+        sealed = entry.payload or b""
+        if entry.kind == "upload" and entry.statement:
+            sealed = sealed[len(sealed) - self.offer_bytes(entry.statement.sender) :]
+        elif entry.kind not in ("group", "keys") and (entry.kind, self._transcript.version) != ("setup", 1):
+            return
+        if sealed:
+            self._count_bytes(entry.kind, f"Bytes in the {entry.kind} messages of {entry.sender!r}", sealed)
 
     def _test(self, upload: Entry, label: str, payload: bytes, words: Words) -> None:
         name = str(upload.sender)
@@ -165,7 +196,7 @@ class Payloads:
         if len({len(payload) for payload, _ in uploads}) > 1:
             self._wrong_sums.append(f"The uploads of round {total.round} differ in size.")
             return
-        tally = EncryptedTally(shape) if self._rules.scheme == "ckks" else Tally(shape)
+        tally = self._scheme.running_sum(shape, self._tag_bytes(shape))
         for payload, _ in uploads:
             tally.add(payload)
         self._summed += 1
@@ -184,11 +215,6 @@ class Payloads:
     def _count_bytes(self, kind: str, subject: str, payload: bytes) -> None:
         content = np.frombuffer(payload, np.uint8)
         self._bytes[kind, subject] += [np.bincount(content[lane::4], minlength=256) for lane in range(4)]
-
-
-def _top_words(ciphertext: bytes) -> Words:
-    """The modulus is so near 2^48 that these are uniform words to within 2^-33."""
-    return (coefficients(ciphertext) >> 16).astype(WORD)
 
 
 def _of_difference(first: Words, second: Words) -> float:

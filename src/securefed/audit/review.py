@@ -22,7 +22,7 @@ from securefed.audit.leakage import Measurement
 from securefed.audit.simulator import Simulator
 from securefed.audit.sources import open_transcript, signed_plan, site_records
 from securefed.audit.sums import kinds_of_sum
-from securefed.audit.views import View
+from securefed.audit.views import Testbed, View
 from securefed.errors import InputError, SecureFedError
 from securefed.experiments.folder import RESULT, write_json
 from securefed.experiments.progress import progress_bar
@@ -111,7 +111,7 @@ def audit(
     """
     folder = Path(run_folder)
     transcript = open_transcript(folder)
-    manifest = transcript.manifest
+    manifest, rules = transcript.manifest, transcript.rules
     plan, privacy, plan_check = signed_plan(folder, manifest)
     records = site_records(folder, [*map(Path, sites)])
     destination = _destination(folder, out) if write else None
@@ -131,6 +131,8 @@ def audit(
                 if data is not None or model is not None or embedded:
                     raise
                 simulator = sentence(error)
+        if not isinstance(simulator, str):
+            simulator.testbed = Testbed.like(rules, len(simulator.names))  # as the run's protocol meant them
         inventory = take_inventory(transcript, privacy, records, finished=(folder / RESULT).is_file())
         checks = [plan_check, *inventory.checks]
         rerun = _attempt(lambda simulator: _same_sums(simulator, inventory), simulator)
@@ -141,22 +143,22 @@ def audit(
             report((len(attempts) + 3) / (len(MEASUREMENTS) + 5))
             attempts[name] = _attempt(measure, simulator)
         measured = {name: own for name, own in attempts.items() if isinstance(own, Measurement)}
-        checks += [rerun, _uploads(manifest.rules, measured, simulator)]
+        checks += [rerun, _uploads(rules, measured, simulator)]
         figures = _mechanism(simulator, privacy, checks)
-        drills = run_drills(manifest.rules, len(manifest.names))
+        drills = run_drills(rules, len(manifest.names))
         checks.append(_drills(drills))
         report(1)
 
     checks.sort(key=lambda check: list(PROMISES).index(check.name))
     simulated = None if isinstance(simulator, str) else simulator
-    exposures = verdict.exposures(manifest, privacy, measured, simulated)
+    exposures = verdict.exposures(transcript, privacy, measured, simulated)
     summary: dict[str, Any] = {
         "format": FORMAT,
         "title": title_of(plan) if plan else folder.resolve().name,
         "verdict": verdict.verdict(checks, exposures),
         "findings": [{"name": own.name, "text": own.detail} for own in checks if own.status == "failed"],
         "exposures": exposures,
-        "who_learns_what": verdict.who_learns_what(manifest, privacy, checks),
+        "who_learns_what": verdict.who_learns_what(transcript, privacy, checks),
         "checks": [asdict(check) | {"promise": PROMISES[check.name]} for check in checks],
         "privacy": privacy and _privacy(privacy, inventory, checks, figures),
         "measurements": [_measurement(name, own) for name, own in attempts.items()],
@@ -164,7 +166,8 @@ def audit(
         "sums": kinds_of_sum(inventory.declared.values()),
         "inventory": inventory.fields,
         "run": inventory.run,
-        "rules": manifest.rules.model_dump(),
+        "protocol": transcript.version,
+        "rules": rules.model_dump(),
         "roster": {name: identity.fingerprint for name, identity in manifest.roster.items()},
         "credit": plan.data.credit if plan else None,
         "pictures": {name: own.picture for name, own in measured.items() if own.picture},
@@ -245,8 +248,8 @@ def _uploads(rules: Aggregation, measured: dict[str, Measurement], simulator: Si
     hidden: dict[View, str] = {"uploads": "the coordinator reads one client's uploads"}
     if rules.colluders:
         hidden["allied_uploads"] = "the coordinator and one client read another client's uploads"
-    if rules.scheme == "ckks":
-        hidden["sums"] = "the coordinator reads the encrypted sums"
+    if rules.is_blind:
+        hidden["sums"] = "the coordinator reads the hidden sums"
     scores = [(name, view, own) for name, own in measured.items() for view in hidden if view in own.scores]
     faults = [
         f"{MEASUREMENTS[name][0]}: this succeeds when {hidden[view]} "
@@ -279,12 +282,14 @@ def _mechanism(simulator: Simulator | str, privacy: Privacy | None, checks: list
 
 def _drills(outcomes: Sequence[DrillResult]) -> Check:
     faults = [
-        f"The coordinator tried to {own.attempt}, and was not rightly refused: {own.detail}."
+        f"The coordinator tried to {own.attempt}, and was not rightly stopped: {own.detail}."
         for own in outcomes
         if own.result == "failed"
     ]
-    refused = sum(own.result == "refused" for own in outcomes)
-    return judged("drills", faults, f"All {refused} drills that apply to the plan's rules were refused.")
+    stopped = sum(own.result in ("refused", "withstood") for own in outcomes)
+    return judged(
+        "drills", faults, f"In all {stopped} drills that apply to the plan's rules, it was stopped."
+    )
 
 
 def _privacy(

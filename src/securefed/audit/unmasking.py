@@ -3,85 +3,115 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from securefed.crypto import ckks, keys, masking, shamir
-from securefed.crypto.keys import ExchangeKey
+from securefed.crypto import ckks, keys, masking
 from securefed.crypto.masking import Mask
 from securefed.crypto.ring import WORD, Buffer, Shape, Tally
-from securefed.crypto.seal import MODULUS
+from securefed.crypto.shamir import SHARE_BYTES
+from securefed.errors import RunError
 from securefed.protocol import messages
-from securefed.protocol.messages import NOTHING, Statement
+from securefed.protocol.messages import NOTHING, SETUP, Statement, Total
+from securefed.protocol.refusals import Forgery
+from securefed.protocol.schemes import Scheme, escrow
 from securefed.protocol.transcript import Entry
 
 
 class KnownSecrets:
     """The secrets of one round that an observer holds, by the index of their owner in the roster.
 
-    `public` has each contributor's key that masks are agreed with.
+    `pairs` has the seeds that an owner shares with its peers, and `seeds` those of self masks. They are
+    `complete` if they take off all that the coordinator takes off. `key_set` is that of the round's total.
     """
 
-    def __init__(self, public: Mapping[int, bytes], key_set: bytes = NOTHING) -> None:
-        self.public, self.key_set = public, key_set
-        self.keys: dict[int, ExchangeKey] = {}
+    def __init__(self, key_set: bytes = NOTHING) -> None:
+        self.key_set, self.complete = key_set, True
+        self.pairs: dict[int, Mapping[int, bytes]] = {}
         self.seeds: dict[int, bytes] = {}
-
-    @classmethod
-    def revealed(cls, entries: Sequence[Entry], survivors: Collection[int]) -> KnownSecrets:
-        """What recovery from dropouts shows the coordinator: survivors' self masks, and the others' keys."""
-        shares = {
-            entry.statement.sender: messages.pieces(entry.payload, shamir.SHARE_BYTES)
-            for entry in entries
-            if entry.kind == "reveal" and entry.statement and entry.payload
-        }
-        by_owner = list(zip(*shares.values(), strict=False))
-        offered = [entry.statement for entry in entries if entry.kind == "keys" and entry.statement]
-        offers = sorted(offered[: len(by_owner)], key=lambda offer: offer.sender)  # the rest came too late
-        known = cls({offer.sender: offer.subject for offer in offers}, messages.key_set_digest(offers))
-        weights = shamir.weights(list(shares))
-        for offer, of_owner in zip(offers, by_owner, strict=False):
-            secret = shamir.combine(of_owner, weights)
-            if offer.sender in survivors:
-                known.seeds[offer.sender] = secret
-            else:
-                known.keys[offer.sender] = ExchangeKey(secret, offer.sender)
-        return known
 
     def context(self, upload: Statement) -> bytes:
         """What binds the masks of an `upload` to its run and round."""
-        return messages.pad_context(upload.run, upload.round, upload.head, upload.subject, self.key_set)
+        context = messages.round_context(upload.run, upload.round, upload.head, upload.subject)
+        return context if self.key_set == NOTHING else escrow.mask_context(context, self.key_set)
 
-    def strip(self, tally: Tally, upload: Statement, *, wide_only: bool = False) -> Tally:
+    def strip(self, tally: Tally, upload: Statement) -> Tally:
         """The `tally` of an `upload`, less every mask that these secrets give."""
-        owner, context, secrets = upload.sender, self.context(upload), {}
-        for peer in self.public.keys() - {owner} if owner in self.public else ():
-            for holder, other in ((owner, peer), (peer, owner)):
-                if holder in self.keys:
-                    secrets[peer] = self.keys[holder].agree(other, self.public[other], upload.run)
-        masks = masking.pairwise(owner, secrets, context)
+        owner, context = upload.sender, self.context(upload)
+        secrets = {peer: own[owner] for peer, own in self.pairs.items() if owner in own}
+        masks = masking.pairwise(owner, secrets | {**self.pairs.get(owner, {})}, context)
         if owner in self.seeds:
             masks.append(Mask(keys.derive(self.seeds[owner], context)))
-        masking.apply(tally, [Mask(seed, not subtract) for seed, subtract in masks], wide_only=wide_only)
+        masking.apply(tally, masking.undone(masks))
         return tally
 
 
-def tally_of(shape: Shape, payload: Buffer) -> Tally:
-    """The integers in a `payload` of this `shape`."""
-    tally = Tally(shape)
-    tally.add(payload)
-    return tally
+class Recovery:
+    """Follows a run under this `scheme`, for what recovery from dropouts shows its coordinator."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme, self._manifest = scheme, scheme.manifest
+        self._members: list[int] = []
+        self._offers: dict[tuple[int, int], bytes] = {}  # by round and owner
+
+    def offer_bytes(self, sender: int) -> int:
+        """The size of the offers of the member at index `sender`."""
+        return self._scheme.offer_bytes(len(self._manifest.among(self._members, sender)))
+
+    def note(self, entry: Entry) -> None:
+        """Take in the next `entry` of the run."""
+        if not (signed := entry.statement):
+            return
+        if (entry.round, entry.kind) == (SETUP, "setup"):
+            self._members = sorted([*self._members, signed.sender])
+        if (
+            entry.payload
+            and entry.kind in ("group", "keys", "upload")
+            and (size := self.offer_bytes(signed.sender))
+        ):
+            self._offers[self._manifest.turn(signed.sender, entry.round), signed.sender] = entry.payload[
+                -size:
+            ]
+
+    def known(self, entries: Sequence[Entry], total: Total) -> KnownSecrets:
+        """The survivors' self masks and the others' seeds, in the round with these `entries` and `total`."""
+        known, revealed = KnownSecrets(total.key_set), revealed_in(entries)
+        offers = {owner: self._offers.pop((total.round, owner), None) for owner in self._members}
+        if total.key_set == NOTHING:
+            return known
+        offered, cohort = escrow.offered_in(total.key_set), self._manifest.among(self._members, total.round)
+        size = len(offered) * SHARE_BYTES
+        revealed = {holder: shares for holder, shares in revealed.items() if len(shares) == size}
+        known.complete = len(revealed) >= self._manifest.quorum(total.round)
+        for owner, secret in escrow.put_together(offered, revealed).items() if known.complete else ():
+            if owner in total.contributors:
+                known.seeds[owner] = secret
+            elif offer := offers.get(owner):
+                try:
+                    seeds = escrow.escrowed(owner, offer, secret, cohort)
+                except RunError:
+                    raise Forgery(f"the shares of round {total.round} do not give its sum") from None
+                known.pairs[owner] = {peer: seeds[peer] for peer in offered if peer in seeds}
+            else:  # The transcript has kept only the offer's hash.
+                known.complete = False
+        return known
 
 
-def coefficients(ciphertext: Buffer) -> NDArray[np.int64]:
-    """Integers of 48 bits, which travel as the low 32 bits of each and then the high 16."""
-    count = len(ciphertext) // ckks.COEFFICIENT_BYTES
-    high = np.frombuffer(ciphertext, "<u2", count, count * WORD.itemsize).astype(np.int64)
-    return high << 32 | np.frombuffer(ciphertext, WORD, count)
+def revealed_in(entries: Collection[Entry]) -> dict[int, bytes]:
+    """The shares that each holder has revealed in a round's `entries`."""
+    return {
+        e.statement.sender: e.payload for e in entries if e.kind == "reveal" and e.statement and e.payload
+    }
 
 
-def without_key(shape: Shape, ciphertext: Buffer) -> Tally:
-    """What a ciphertext would say if its encryption were missing."""
-    centred = (coefficients(ciphertext) + MODULUS // 2) % MODULUS - MODULUS // 2
-    values = (centred + 2 ** (ckks.SCALE_BITS - 1)) >> ckks.SCALE_BITS
-    halves = values[shape.narrow :].astype("<u2")
-    return tally_of(shape, values[: shape.narrow].astype(WORD).tobytes() + halves.tobytes())
+def without_key(scheme: Scheme, shape: Shape, payload: Buffer) -> Tally:
+    """What an upload or a sum under this `scheme` would say if nothing hid it."""
+    if scheme.hidden_as != "ciphertext":
+        return Tally.read(shape, payload[: scheme.total_bytes(shape)])
+    return ckks.decode(shape, ckks.centred(ckks.unpack(payload[: scheme.vector_bytes(shape)])))
+
+
+def uniform_words(scheme: Scheme, vector: bytes) -> np.ndarray:
+    """The words of a hidden `vector` that should be uniform under this `scheme`."""
+    if scheme.hidden_as != "ciphertext":
+        return np.frombuffer(vector, WORD)
+    # The modulus is so near 2^48 that these are uniform to within 2^-33.
+    return (ckks.unpack(vector) >> 16).astype(WORD)

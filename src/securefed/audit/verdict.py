@@ -9,7 +9,7 @@ from securefed.audit.evidence import Check
 from securefed.audit.leakage import Measurement
 from securefed.audit.simulator import Simulator
 from securefed.learning.settings import Privacy
-from securefed.protocol.manifest import Manifest
+from securefed.protocol.transcript import Transcript
 
 Exposure = dict[str, str]
 DOMINANT_SHARE = 0.5
@@ -40,12 +40,12 @@ def verdict(checks: Sequence[Check], exposures: Sequence[Exposure]) -> dict[str,
 
 
 def who_learns_what(
-    manifest: Manifest, privacy: Privacy | None, checks: Sequence[Check]
+    transcript: Transcript, privacy: Privacy | None, checks: Sequence[Check]
 ) -> list[dict[str, str]]:
     """From the plan, corrected by the findings."""
-    rules, status = manifest.rules, {check.name: check.status for check in checks}
+    rules, status = transcript.rules, {check.name: check.status for check in checks}
     failed = {name for name in status if status[name] == "failed"}
-    pair = len(manifest.names) // rules.cohorts - rules.dropouts == 2
+    pair = len(transcript.manifest.names) // rules.cohorts - rules.dropouts == 2
 
     hidden = "No, but a sum resembles its parts."
     update = hidden if status["hiding"] == "passed" else "No, by the plan; not checked."
@@ -68,11 +68,11 @@ def who_learns_what(
         declared = "" if status["clipping"] == status["noise"] == "passed" else " (declared, not verified)"
         return f"Limited by epsilon {privacy.epsilon:g}{declared}."
 
-    blind = rules.scheme == "ckks" and not failed & {"hiding", "uploads", "reuse"}
+    blind = rules.is_blind and not failed & {"hiding", "uploads", "reuse"}
     noised = ", with noise" if privacy else ""
     own_update = f"Yes{noised}: the sum less its own."
-    sums = f"Yes{noised}, and the sum of the other clients."
-    seen_alone = "No: they are encrypted." if blind else f"Yes{noised}."
+    sums = f"Yes{noised}, and the sum of the other clients. It can steer them."
+    seen_alone = "No: only the clients can open them." if blind else f"Yes{noised}."
     rows = {
         "The coordinator": (
             "No." if blind and update == hidden else update,
@@ -88,13 +88,13 @@ def who_learns_what(
 
 
 def exposures(
-    manifest: Manifest,
+    transcript: Transcript,
     privacy: Privacy | None,
     measured: Mapping[str, Measurement],
     simulator: Simulator | None,
 ) -> list[Exposure]:
     """What the plan does not promise, with figures from the view of the coordinator and one client."""
-    rules, found = manifest.rules, {}
+    rules, found = transcript.rules, {}
     privacy = privacy if privacy and privacy.guaranteed else None
 
     def figures(*names: str) -> str:
@@ -108,7 +108,7 @@ def exposures(
             f" In simulation, the coordinator and one client tried to {'; to '.join(parts)}." if parts else ""
         )
 
-    readers = "every client" if rules.scheme == "ckks" else "the coordinator and every client"
+    readers = "every client" if rules.is_blind else "the coordinator and every client"
     if privacy is None:
         found["no differential privacy"] = (
             f"Nothing limits what the sums and the model tell {readers} about an asset or a fleet."
@@ -132,6 +132,11 @@ def exposures(
         found["changing contributors"] = (
             "The plan accepts dropouts or cohorts without differential privacy, so sums over different "
             "clients can be compared." + figures("isolation")
+        )
+    if transcript.version == 1:
+        found["an earlier protocol"] = (
+            "The run used protocol 1. Its coordinator could alter a sum unnoticed, and a quantum computer "
+            "could open its transcript. The drills and the simulation use today's protocol."
         )
     if not rules.colluders:
         found["no colluder allowed for"] = (

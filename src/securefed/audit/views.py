@@ -1,17 +1,16 @@
 """Chosen vectors sent through the real protocol, and what each observer can make of the first client's."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.audit.unmasking import KnownSecrets, tally_of, without_key
+from securefed.audit.unmasking import without_key
 from securefed.audit.watch import RoundRecord, watch
-from securefed.crypto import ckks
-from securefed.protocol.aggregation import Aggregation, Scheme
+from securefed.crypto.ring import Tally
+from securefed.protocol.aggregation import Aggregation, SchemeName
 from securefed.protocol.learner import Query, Vector
 from securefed.transport.inprocess import Away
 
@@ -61,11 +60,13 @@ class Testbed:
             changes |= {"dropouts": min(rules.dropouts, 2), "colluders": min(rules.colluders, 2)}
         return cls(rules.model_copy(update=changes), min(clients, MOST_CLIENTS))
 
-    def under(self, scheme: Scheme) -> Testbed:
+    def under(self, scheme: SchemeName) -> Testbed:
         """The same testbed with another `scheme` of aggregation."""
         if scheme == self.rules.scheme:
             return self
-        return Testbed(self.rules.model_copy(update={"scheme": scheme, "dropouts": 0}), self.clients)
+        return Testbed(
+            self.rules.model_copy(update={"scheme": scheme, "dropouts": 0, "reveal": "clients"}), self.clients
+        )
 
     def terms(self, view: View) -> int:
         """How many clients' vectors an estimate holds."""
@@ -93,37 +94,20 @@ class Testbed:
         return {view: np.hstack([own[view].reshape(-1, trials).T for own in seen]) for view in seen[0]}
 
     def _read(self, seen: RoundRecord) -> Estimates:
-        estimates: Estimates = {"sums": seen.total}
-        estimates["allied_sums"] = seen.total - seen.vectors[COLLUDER] - seen.noise[COLLUDER]
-        if self.rules.scheme == "ckks":
-            summed = ckks.EncryptedTally(seen.layout.shape)
-            for entry in seen.entries:
-                if entry.kind == "upload" and entry.payload:
-                    summed.add(entry.payload)
-            estimates["sums"] = seen.layout.decode(without_key(seen.layout.shape, summed.payload()))
-        if TARGET in seen.vectors:
-            estimates["uploads"] = self._read_upload(seen, allied=False)
-            estimates["allied_uploads"] = self._read_upload(seen, allied=True)
-        return estimates
-
-    def _read_upload(self, seen: RoundRecord, *, allied: bool) -> Vector:
-        signed = {(entry.kind, entry.statement.sender): entry for entry in seen.entries if entry.statement}
-        upload, shape, scheme = signed["upload", TARGET], seen.layout.shape, self.rules.scheme
-        assert upload.statement and upload.payload
-        if self.rules.dropouts:
-            known = KnownSecrets.revealed(seen.entries, seen.vectors)
-        else:
-            hellos = (signed["hello", index].statement for index in seen.vectors)
-            known = KnownSecrets({hello.sender: hello.subject for hello in hellos if hello})
-        if allied:
-            known.keys[COLLUDER] = seen.mask_keys[COLLUDER]
-        tally = without_key(shape, upload.payload) if scheme == "ckks" else tally_of(shape, upload.payload)
-        for key in seen.ckks_keys.get(COLLUDER, []) if allied else []:
-            with suppress(ckks.DecryptionError):
-                tally = ckks.decrypt(shape, upload.payload, key, known.context(upload.statement))
-        if scheme != "plain":
-            known.strip(tally, upload.statement, wide_only=scheme == "ckks")
-        return seen.layout.decode(tally)
+        colluder, shape = seen.disclosures[COLLUDER], seen.layout.shape
+        tallies: dict[View, Tally] = {"sums": without_key(colluder.scheme, shape, seen.published)}
+        for entry in seen.entries:
+            if (
+                entry.kind == "upload"
+                and entry.payload
+                and entry.statement
+                and entry.statement.sender == TARGET
+            ):
+                as_sent = without_key(colluder.scheme, shape, entry.payload)
+                tallies["uploads"] = seen.known.strip(as_sent, entry.statement)
+                tallies["allied_uploads"] = colluder.read(shape, entry.statement, entry.payload, seen.known)
+        others = seen.total - seen.vectors[COLLUDER] - seen.noise[COLLUDER]
+        return {view: seen.layout.decode(tally) for view, tally in tallies.items()} | {"allied_sums": others}
 
 
 def best_positions(queries: Sequence[Query], worth: Vector, most: int) -> Positions:

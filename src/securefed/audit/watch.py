@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from securefed.audit.colluder import Colluder, Disclosure
+from securefed.audit.unmasking import KnownSecrets, Recovery
 from securefed.crypto.fixedpoint import Layout
-from securefed.crypto.keys import ExchangeKey
+from securefed.crypto.ring import Buffer
 from securefed.dp.noise import Noise
 from securefed.errors import RunError
 from securefed.protocol import messages
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.client import ProtocolClient
 from securefed.protocol.learner import Learner, Query, Vector
-from securefed.protocol.messages import STATEMENT_BYTES
+from securefed.protocol.messages import STATEMENT_BYTES, Total
 from securefed.protocol.release import plan_release
+from securefed.protocol.schemes import scheme_of
 from securefed.protocol.transcript import Entry
 from securefed.transport.inprocess import Away, Simulation
 
@@ -33,9 +36,10 @@ class RoundRecord:
     noise: dict[int, Vector] = field(default_factory=dict)  # that the protocol drew for them
     own_noise: list[Vector] = field(default_factory=list)  # that learners added to what they keep or step on
     entries: list[Entry] = field(default_factory=list)
-    # What each client would hand the coordinator if it colluded
-    mask_keys: dict[int, ExchangeKey] = field(default_factory=dict)
-    ckks_keys: dict[int, list[bytes]] = field(default_factory=dict)
+    # With the wire: the coordinator's sum, what recovery shows it, and what each client could tell it
+    published: bytes = b""
+    known: KnownSecrets = field(default_factory=KnownSecrets)
+    disclosures: dict[int, Disclosure] = field(default_factory=dict)
 
 
 class RecordedNoise(Noise):
@@ -45,6 +49,12 @@ class RecordedNoise(Noise):
         self._source = Noise()
         self.draws: list[NDArray[np.int64]] = []
         self._noised: list[tuple[Vector, Vector]] = []
+
+    def bind(self, key: bytes) -> None:
+        self._source.bind(key)
+
+    def prepare(self, rounded: Buffer) -> None:
+        self._source.prepare(rounded)
 
     def integers(self, length: int, deviation_in_steps: float) -> NDArray[np.int64]:
         self.draws.append(self._source.integers(length, deviation_in_steps))
@@ -83,16 +93,6 @@ class _RecordedLearner:
         self._round += 1
 
 
-class _Colluder(ProtocolClient):
-    """A client that follows the protocol, and gives its keys away."""
-
-    def disclose(self, seen: RoundRecord) -> None:
-        memory, keyring = self._memory, self._replica.keyring
-        seen.mask_keys[memory.index] = ExchangeKey(memory.mask_key or memory.exchange_key, memory.index)
-        if keyring:
-            seen.ckks_keys[memory.index] = [keyring.own, keyring.summed(seen.round)]
-
-
 def watch(
     rules: Aggregation,
     learners: Mapping[str, Learner],
@@ -107,15 +107,17 @@ def watch(
     """
     records: dict[int, RoundRecord] = defaultdict(RoundRecord)
     noises = {name: RecordedNoise() for name in learners}
-    hellos: list[Entry] = []
     ended: list[int] = []
 
-    def tap(name: str, _: bytes, reply: bytes) -> None:
+    def tap(name: str, request: bytes, reply: bytes) -> None:
         statement = messages.read_statement(reply[:STATEMENT_BYTES], simulation.manifest)
         kind, round, frame = statement.kind, statement.round, messages.read_frame(reply[STATEMENT_BYTES:])
-        if wire and kind in ("hello", "keys", "upload", "reveal"):
+        if wire:
             entry = Entry(round, kind, name, statement, frame.fields, b"", bytes(frame.payload))
-            (hellos if kind == "hello" else records[round].entries).append(entry)
+            recovery.note(entry)
+            if kind in ("upload", "reveal"):
+                records[round].entries.append(entry)
+            note_totals(messages.read_frame(request))
         if kind != "upload":
             return
         seen, senders = records[round], len(simulation.manifest.cohort(round))
@@ -123,8 +125,16 @@ def watch(
         draws, noises[name].draws = noises[name].draws, []
         scaled = [draw * 2.0**grid.exponent for draw, grid in zip(draws, seen.layout.grids, strict=False)]
         seen.noise[statement.sender] = np.concatenate(scaled) if scaled else np.zeros(seen.query.length)
-        if isinstance(client := simulation.clients[name], _Colluder):
-            client.disclose(seen)
+        if isinstance(client := simulation.clients[name], Colluder):
+            seen.disclosures[statement.sender] = client.disclose()
+
+    def note_totals(request: messages.Frame) -> None:
+        start = 0
+        for size in request.fields.get("totals", ()):
+            frame = messages.read_frame(request.payload[start : (start := start + size)])
+            total = messages.validated(Total, frame.fields)
+            if (seen := records.get(total.round)) and not seen.published:
+                seen.published, seen.known = bytes(frame.payload), recovery.known(seen.entries, total)
 
     recorded = {
         name: _RecordedLearner(learner, index, records, own_noise or RecordedNoise())
@@ -133,15 +143,14 @@ def watch(
     with Simulation(
         rules,
         recorded,
-        open_client=_Colluder if wire else ProtocolClient,
+        open_client=Colluder if wire else ProtocolClient,
         noise=noises.__getitem__,
         on_round=lambda round, _: ended.append(round),
         tap=tap,
     ) as simulation:
+        recovery = Recovery(scheme_of(simulation.manifest))
         while simulation.exchange(away):
             while ended:
-                seen = records.pop(ended.pop(0))
-                seen.entries += hellos
-                yield seen
+                yield records.pop(ended.pop(0))
         if not simulation.coordinator.done:
             raise RunError(f"round {simulation.coordinator.round} of the simulation is paused")

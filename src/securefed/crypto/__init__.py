@@ -1,1 +1,1 @@
-"""Fixed point, identities, secure randomness, masking, secret sharing and CKKS."""
+"""Fixed point, identities, randomness, key agreement, masks, tags, secret sharing and CKKS."""

@@ -2,38 +2,38 @@
 
 Client i sends a * s_i + e_i + SCALE * x_i, where all clients derive the same a and use it once. Only the
 sum of all uploads opens, under the sum of the keys. Integers are CKKS's coefficient encoding, and the
-coefficients beyond the vector's end are not sent.
+coefficients beyond the vector's end are not sent. A plaintext here is SCALE * x + e, with its error.
 """
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from securefed.crypto import seal
+from securefed.crypto.masking import Mask
 from securefed.crypto.randomness import KeyStream
-from securefed.crypto.ring import WORD, Buffer, Shape, Tally
+from securefed.crypto.ring import WORD, Buffer, Shape, Tally, wrapped
 from securefed.crypto.seal import DEGREE, MODULUS
 from securefed.errors import InputError
 
 SCALE_BITS = 12
-MARGIN = 2 ** (SCALE_BITS - 2)  # a summed error beyond this counts as tampering
+ERROR_COINS = 21  # an error is the heads of so many coins, less those of as many more, as in SEAL
+ERROR_DEVIATION = math.sqrt(ERROR_COINS / 2)
 COEFFICIENT_BYTES = 6
 _HALF_WORD = np.dtype("<u2")
 
-
-class DecryptionError(Exception):
-    """The ciphertext is not a sum of honest uploads. The error never says which coefficient showed it."""
+Plaintext = NDArray[np.int64]
 
 
 def check(clients: int) -> None:
-    """Refuse a system that cannot run ckks, or so many `clients` that their errors might near the margin."""
+    """Refuse a system that cannot run ckks, or so many `clients` that their errors might reach a value."""
     if sys.platform != "linux":
         raise InputError("ckks needs Linux, where keys can reach SEAL without touching a disk; use mask")
-    if 8 * seal.ERROR_DEVIATION * math.sqrt(clients) >= MARGIN:
+    if 16 * ERROR_DEVIATION * math.sqrt(clients) >= 2 ** (SCALE_BITS - 1):
         raise InputError(f"ckks cannot add {clients} clients exactly; use mask")
 
 
@@ -45,75 +45,91 @@ def coefficients(shape: Shape) -> int:
     return shape.narrow + 2 * shape.wide * shape.limbs
 
 
-def new_secret() -> NDArray[np.int8]:
-    """A fresh secret: `DEGREE` coefficients, each -1, 0 or 1."""
-    with seal.ring() as ring:
-        return ring.new_secret()
+def key_of(parts: Iterable[Mask]) -> bytes:
+    """A secret key in NTT form: the sum of the uniform polynomials that these `parts` give."""
+    key = np.zeros(DEGREE, np.int64)
+    for seed, subtract in parts:
+        polynomial = next(_uniform_polynomials(seed)).view(np.int64)
+        key = (key - polynomial if subtract else key + polynomial) % MODULUS
+    return key.tobytes()
 
 
-def key_of(secret: NDArray[np.integer]) -> bytes:
-    """The key that `encrypt` and `decrypt` take, for a `secret` or for a sum of secrets."""
-    with seal.ring() as ring:
-        return ring.transformed(secret)
-
-
-def encrypt(tally: Tally, key: bytes, public_seed: bytes) -> bytes:
-    """Encrypt `tally` under the client's own `key`.
-
-    All clients derive the polynomials a from `public_seed`, which must serve for one sum only.
-    """
+def encode(tally: Tally, error_seed: bytes) -> Plaintext:
+    """The plaintext for the values of `tally`. The secret `error_seed` must serve for no other values."""
     values = np.concatenate([tally.narrow.view(np.int32), tally.carried().ravel().view(_HALF_WORD)])
-    hidden = np.empty(len(values), np.int64)
-    for part, pad in _pads(len(values), key, public_seed, with_error=True):
-        hidden[part] = (pad + (values[part].astype(np.int64) << SCALE_BITS)) % MODULUS
-    return _pack(hidden)
+    coins = KeyStream(error_seed).words(2 * len(values), np.uint32)
+    heads = np.bitwise_count(coins & (2**ERROR_COINS - 1)).view(np.int8)
+    return (values.astype(np.int64) << SCALE_BITS) + (heads[::2] - heads[1::2])
 
 
-def decrypt(shape: Shape, payload: Buffer, summed_key: bytes, public_seed: bytes) -> Tally:
-    """Open `payload`, the sum of all clients' uploads, with the key of the sum of their secrets.
-
-    `public_seed` is the one that they encrypted with. A sum whose errors are too large raises
-    `DecryptionError`. That is no proof of integrity, since a ciphertext can be altered on purpose.
-    """
-    hidden = _unpack(payload)
-    values = np.empty(len(hidden), np.int32)
-    sound = True
-    for part, pad in _pads(len(hidden), summed_key, public_seed, with_error=False):
-        noisy = (hidden[part] - pad + MODULUS // 2) % MODULUS - MODULUS // 2
-        values[part] = (noisy + 2 ** (SCALE_BITS - 1)) >> SCALE_BITS
-        # A value too large for a word shows here as a large error. No early exit tells where it was.
-        sound &= bool(np.abs(noisy - (values[part].astype(np.int64) << SCALE_BITS)).max() <= MARGIN)
-    if not sound:
-        raise DecryptionError
-    tally = Tally(shape)
-    tally.narrow = values[: shape.narrow].view(WORD)
-    halves = values[shape.narrow :].astype(np.int64)
+def decode(shape: Shape, plaintext: Plaintext) -> Tally:
+    """The values of this `shape` in a `plaintext`, or in a sum of plaintexts."""
+    values, tally = (plaintext + 2 ** (SCALE_BITS - 1)) >> SCALE_BITS, Tally(shape)
+    tally.narrow[:], halves = values[: shape.narrow], values[shape.narrow :]
     tally.wide += (halves[::2] + (halves[1::2] << 16)).reshape(tally.wide.shape)
     return tally
 
 
-class EncryptedTally:
-    """The coordinator's running sum of encrypted vectors of one `shape`. It needs no key and no SEAL."""
+def encrypt(plaintext: Plaintext, key: bytes, public_seed: bytes) -> bytes:
+    """Encrypt `plaintext` under the client's own `key`.
 
-    def __init__(self, shape: Shape) -> None:
+    All clients derive the polynomials a from `public_seed`, which must serve for one sum only.
+    """
+    hidden = np.empty_like(plaintext)
+    for part, product in _products(len(plaintext), key, public_seed):
+        hidden[part] = (product + plaintext[part]) % MODULUS
+    return _pack(hidden)
+
+
+def decrypt(ciphertext: Buffer, summed_key: bytes, public_seed: bytes) -> Plaintext:
+    """Open `ciphertext`, the sum of all clients' uploads, with the sum of their keys and their seed."""
+    values = unpack(ciphertext)
+    for part, product in _products(len(values), summed_key, public_seed):
+        values[part] = centred(values[part] - product)
+    return values
+
+
+def centred(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The remainders of `values` by the modulus that lie nearest to zero."""
+    return (values + MODULUS // 2) % MODULUS - MODULUS // 2
+
+
+class EncryptedTally:
+    """A running sum of ciphertexts of one `shape`, each followed by a tag of `tag_bytes`. It needs no key."""
+
+    def __init__(self, shape: Shape, tag_bytes: int = 0) -> None:
         self._sum = np.zeros(coefficients(shape), np.int64)
+        self._tag, self._tag_bytes = 0, tag_bytes
 
     def add(self, payload: Buffer) -> None:
-        """Add one client's upload, as `encrypt` gave it."""
-        self._sum += _unpack(payload)
+        """Add one client's upload."""
+        end = len(payload) - self._tag_bytes
+        self._sum += unpack(payload[:end])
+        self._tag += int.from_bytes(payload[end:], "little")
 
     def payload(self) -> Buffer:
-        """The sum so far, in the form that `decrypt` takes."""
-        return _pack(self._sum % MODULUS)
+        """The sum so far, in the form of an upload."""
+        return _pack(self._sum % MODULUS) + wrapped(self._tag, self._tag_bytes)
 
 
-def _pads(
-    length: int, key: bytes, public_seed: bytes, *, with_error: bool
-) -> Iterator[tuple[slice, NDArray[np.int64]]]:
+def unpack(ciphertext: Buffer) -> NDArray[np.int64]:
+    """The coefficients of a `ciphertext`, which has the low 32 bits of each and then the high 16."""
+    count = len(ciphertext) // COEFFICIENT_BYTES
+    values = np.frombuffer(ciphertext, _HALF_WORD, count, count * WORD.itemsize).astype(np.int64)
+    values <<= 32
+    values |= np.frombuffer(ciphertext, WORD, count)
+    return values
+
+
+def _pack(values: NDArray[np.int64]) -> bytes:
+    return b"".join([values.astype(WORD).data, (values >> 32).astype(_HALF_WORD).data])
+
+
+def _products(length: int, key: bytes, public_seed: bytes) -> Iterator[tuple[slice, NDArray[np.int64]]]:
     with seal.ring() as ring:
         starts = range(0, length, DEGREE)
         factors = islice(_uniform_polynomials(public_seed), len(starts))
-        for start, product in zip(starts, ring.products(key, factors, with_error=with_error), strict=True):
+        for start, product in zip(starts, ring.products(key, factors), strict=True):
             yield slice(start, start + DEGREE), product[: length - start]
 
 
@@ -124,16 +140,3 @@ def _uniform_polynomials(seed: bytes) -> Iterator[NDArray[np.uint64]]:
         polynomial >>= 16
         if polynomial.max() < MODULUS:  # fails once in four million tries
             yield polynomial
-
-
-def _pack(values: NDArray[np.int64]) -> bytes:
-    """The low 32 bits of every coefficient, then the high 16."""
-    return b"".join([values.astype(WORD).data, (values >> 32).astype(_HALF_WORD).data])
-
-
-def _unpack(payload: Buffer) -> NDArray[np.int64]:
-    count = len(payload) // COEFFICIENT_BYTES
-    values = np.frombuffer(payload, _HALF_WORD, count, count * WORD.itemsize).astype(np.int64)
-    values <<= 32
-    values |= np.frombuffer(payload, WORD, count)
-    return values

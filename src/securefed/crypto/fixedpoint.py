@@ -1,7 +1,7 @@
 """Real vectors as integers on power-of-two grids, with room for the sum over all clients."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -56,13 +56,13 @@ class Layout:
         wide = [grid for grid in self.grids if grid.limbs > 1 and grid.length]
         return Shape(narrow, sum(grid.length for grid in wide), max((grid.limbs for grid in wide), default=0))
 
-    def encode(self, vector: NDArray[np.floating], noise: Sequence[NDArray[np.int64]] = ()) -> Tally:
-        """Round `vector`, which must be within its bounds, and add each grid's `noise` in whole steps."""
-        tally = Tally(self.shape)
-        for number, (grid, source, part) in enumerate(self._slices()):
+    def encode(self, vector: NDArray[np.floating], tag_bytes: int = 0) -> Tally:
+        """Round `vector`, which must be within its bounds, into a tally with room for a tag."""
+        tally = Tally(self.shape, tag_bytes)
+        for grid, source, part in self._slices():
             scale = 2.0**-grid.exponent
             if grid.limbs == 1:
-                words: NDArray[np.signedinteger] = tally.narrow[part].view(np.int32)
+                words = tally.narrow[part].view(np.int32)
                 # Scaling by a power of two is exact in float32 as well, if that can hold the scale.
                 exact = (
                     vector.dtype if vector.dtype == np.float32 and abs(grid.exponent) < 100 else np.float64
@@ -75,10 +75,13 @@ class Layout:
                 for limb in tally.wide:
                     above = np.floor(rest / 2**32)
                     limb[part], rest = rest - above * 2**32, above
-                words = tally.wide[0, part]
-            if noise:
-                words += noise[number]
         return tally
+
+    def shift(self, tally: Tally, steps: Iterable[NDArray[np.int64]]) -> None:
+        """Move the values of `tally` by whole `steps`, which are given for each grid."""
+        for (grid, _, part), own in zip(self._slices(), steps, strict=True):
+            words = tally.narrow[part].view(np.int32) if grid.limbs == 1 else tally.wide[0, part]
+            words += own
 
     def decode(self, tally: Tally) -> NDArray[np.float64]:
         """The real vector that `tally` stands for."""

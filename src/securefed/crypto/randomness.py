@@ -32,6 +32,11 @@ class KeyStream:
             self.write(raw[start : start + BLOCK_BYTES])
         return words
 
+    def read(self, size: int) -> bytes:
+        """The next `size` bytes, at most BLOCK_BYTES."""
+        self.write(memoryview(block := bytearray(size)))
+        return bytes(block)
+
     def write(self, block: memoryview) -> None:
         """Overwrite a block of at most BLOCK_BYTES with the next bytes."""
         if self._written >= BYTES_PER_NONCE:

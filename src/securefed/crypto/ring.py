@@ -23,31 +23,33 @@ class Shape(NamedTuple):
 
 
 class Tally:
-    """A running sum. As bytes: the narrow words, then each limb of all wide values, lowest limb first.
+    """A running sum of vectors of one `shape`, and of their tags, which have `tag_bytes` each.
 
+    As bytes: the narrow words, then each limb of all wide values, lowest limb first, then the tag.
     A wide value is one integer, and its carries are passed on before it is sent. Limbs that were summed
     apart would show the carries, which say more about the clients' values than their sum does.
     """
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
-        self.narrow: NDArray[np.uint32] = np.zeros(shape.narrow, WORD)
+    def __init__(self, shape: Shape, tag_bytes: int = 0) -> None:
+        self.shape, self.tag_bytes = shape, tag_bytes
+        self._words = np.zeros(shape.words + tag_bytes // WORD.itemsize, WORD)
+        self.narrow: NDArray[np.uint32] = self._words[: shape.narrow]
         self.wide: NDArray[np.int64] = np.zeros((shape.limbs, shape.wide), np.int64)
+        self.tag = 0
 
     @classmethod
     def read(cls, shape: Shape, payload: Buffer) -> Self:
-        """A read-only view of `payload` as a tally of this `shape`. Its narrow words are not copied."""
-        tally = cls(shape._replace(narrow=0))
-        words = np.frombuffer(payload, WORD)
-        tally.shape, tally.narrow = shape, words[: shape.narrow]
-        tally.wide += words[shape.narrow :].reshape(tally.wide.shape)
+        """The tally of this `shape` in `payload`. What follows the vector is its tag."""
+        tally = cls(shape, len(payload) - shape.words * WORD.itemsize)
+        tally.add(payload)
         return tally
 
     def add(self, payload: Buffer) -> None:
         """Add the `payload` of another tally of the same shape."""
-        other = self.read(self.shape, payload)
-        self.narrow += other.narrow
-        self.wide += other.wide
+        words = np.frombuffer(payload, WORD, self.shape.words)
+        self.narrow += words[: self.shape.narrow]
+        self.wide += words[self.shape.narrow :].reshape(self.wide.shape)
+        self.tag += int.from_bytes(payload[words.nbytes :], "little")
 
     def carried(self) -> NDArray[np.uint32]:
         """Pass on the carries, and return the limbs of the wide values, each within one word."""
@@ -57,6 +59,12 @@ class Tally:
         return self.wide.astype(WORD)
 
     def payload(self) -> Buffer:
-        """The tally as the bytes that are sent."""
-        words = np.concatenate([self.narrow, self.carried().ravel()]) if self.shape.wide else self.narrow
-        return words.view(np.uint8).data
+        """The tally as the bytes that are sent. They are a view, which later changes may reach."""
+        self._words[self.shape.narrow : self.shape.words] = self.carried().ravel()
+        self._words[self.shape.words :] = np.frombuffer(wrapped(self.tag, self.tag_bytes), WORD)
+        return self._words.view(np.uint8).data
+
+
+def wrapped(number: int, size: int) -> bytes:
+    """The lowest `size` bytes of a `number` of any sign, lowest first."""
+    return (number % 256**size).to_bytes(size, "little")

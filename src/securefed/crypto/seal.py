@@ -1,4 +1,4 @@
-"""Microsoft SEAL's keys, errors and ring arithmetic, through TenSEAL, on NumPy arrays."""
+"""Microsoft SEAL's ring arithmetic, through TenSEAL, on NumPy arrays."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 
 DEGREE = 4096
 MODULUS = 2**48 - 2**14 + 1  # prime; SEAL allows up to 109 bits at this degree for 128-bit security
-ERROR_DEVIATION = 3.25  # of SEAL's centred binomial errors, rounded up
 
 _HEADER = struct.Struct("<HBBBBHQ")  # magic, header size, version (2), compression, reserved, size
 _POLYNOMIAL_BYTES = 8 * DEGREE
@@ -37,65 +37,27 @@ class Ring:
         self._parameters = struct.pack("<4Q", *self._context.key_parms_id())
         header = sealapi.Serialization.SEALHeader()
         self._version = header.magic, header.header_size, header.version_major, header.version_minor
-        # SEAL transforms only pairs of polynomials, as ciphertexts, and refuses a second half of zero.
-        self._ones = np.ones(DEGREE, np.uint64)
-        self._zero_and_one = self._ciphertext(np.zeros(DEGREE, np.uint64), self._ones, ntt=True)
+        # Form, polynomials, degree, primes, scale and correction factor
+        self._pair_head = self._parameters + struct.pack("<?QQQdQ", True, 2, DEGREE, 1, 1.0, 1)
 
-    def new_secret(self) -> NDArray[np.int8]:
-        """The coefficients of a fresh secret key: -1, 0 or 1."""
-        key, pair = self._api.KeyGenerator(self._context).secret_key(), self._api.Ciphertext()
-        self._evaluator.add_plain(self._zero_and_one, key.data(), pair)
-        self._evaluator.transform_from_ntt_inplace(pair)
-        coefficients = self._read(pair)[:DEGREE]
-        return np.where(coefficients > 1, coefficients - MODULUS, coefficients).astype(np.int8)
-
-    def transformed(self, secret: NDArray[np.integer]) -> bytes:
-        """A secret in the NTT form that `products` takes."""
-        pair = self._ciphertext(secret.astype(np.int64) % MODULUS, self._ones, ntt=False)
-        self._evaluator.transform_to_ntt_inplace(pair)
-        return self._read(pair)[:DEGREE].tobytes()
-
-    def products(
-        self, key: bytes, factors: Iterator[NDArray[np.uint64]], *, with_error: bool
-    ) -> Iterator[NDArray[np.int64]]:
-        """The coefficients of a * key for each a, which is in NTT form, each with a fresh error if asked."""
-        api, evaluator = self._api, self._evaluator
+    def products(self, key: bytes, factors: Iterator[NDArray[np.uint64]]) -> Iterator[NDArray[np.int64]]:
+        """The coefficients of a * `key` for each a in `factors`. Both are given in NTT form."""
         body = self._parameters + struct.pack("<Qd", DEGREE, 1.0) + self._array(np.frombuffer(key, np.uint64))
-        secret = self._load(api.SecretKey(), body)
-        encryptor, decryptor = api.Encryptor(self._context, secret), api.Decryptor(self._context, secret)
-        scratch, plaintext = api.Ciphertext(), api.Plaintext()
-
-        def error() -> Any:
-            """An encryption of zero decrypts to its error."""
-            encryptor.encrypt_zero_symmetric(scratch)
-            decryptor.decrypt(scratch, plaintext)
-            return plaintext
-
-        for first in factors:
-            second = next(factors, None)
-            pair = self._ciphertext(first, self._ones if second is None else second, ntt=True)
-            evaluator.multiply_plain_inplace(pair, secret.data())
-            if with_error:
-                evaluator.add_plain_inplace(pair, error())
-            if with_error and second is not None:
-                evaluator.multiply_plain(self._zero_and_one, error(), scratch)
-                evaluator.add_inplace(pair, scratch)
-            evaluator.transform_from_ntt_inplace(pair)
-            yield from self._read(pair).reshape(2, DEGREE)[: 1 if second is None else 2]
-
-    def _ciphertext(self, first: NDArray[np.integer], second: NDArray[np.integer], *, ntt: bool) -> Any:
-        return self._load(self._api.Ciphertext(), self._ciphertext_head(ntt) + self._array(first, second))
-
-    def _ciphertext_head(self, ntt: bool) -> bytes:
-        """Form, polynomials, degree, primes, scale and correction factor."""
-        return self._parameters + struct.pack("<?QQQdQ", ntt, 2, DEGREE, 1, 1.0, 1)
+        secret = self._load(self._api.Plaintext(), body)
+        # SEAL works only on pairs of polynomials, as ciphertexts, and refuses a second half of zero. A lone
+        # one is paired with itself, which SEAL compresses fast.
+        for two in batched(factors, 2, strict=False):
+            pair = self._load(self._api.Ciphertext(), self._pair_head + self._array(two[0], two[-1]))
+            self._evaluator.multiply_plain_inplace(pair, secret)
+            self._evaluator.transform_from_ntt_inplace(pair)
+            yield from self._read(pair).reshape(2, DEGREE)[: len(two)]
 
     def _read(self, pair: Any) -> NDArray[np.int64]:
         pair.save(self._path)
         saved = os.pread(self._file, os.fstat(self._file).st_size, _HEADER.size)
-        start = len(self._ciphertext_head(True) + self._array())
+        start = len(self._pair_head + self._array())
         body = self._codec.decompress(saved, start + 2 * _POLYNOMIAL_BYTES, asbytes=True)
-        return np.frombuffer(body, np.int64, 2 * DEGREE, start).copy()
+        return np.frombuffer(body, np.int64, 2 * DEGREE, start)
 
     def _array(self, *polynomials: NDArray[np.integer]) -> bytes:
         count = struct.pack("<Q", DEGREE * len(polynomials))

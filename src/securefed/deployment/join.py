@@ -89,6 +89,9 @@ def _take_part(participant: Participant, address: str, coordinator: PublicIdenti
                     connection.exchange(participant.handle)
             return
         except Released:
+            if not client.is_member and not client.done:
+                client.withdraw()
+                raise RunError(f"{client.ended}, which cannot join it later: wait for a new run") from None
             if not client.done:
                 raise RunError("the coordinator's run is over, and this folder was no part of it") from None
             participant.journal.status.released = True

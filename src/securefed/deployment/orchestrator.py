@@ -19,6 +19,7 @@ from securefed.rul.plan import Plan
 from securefed.transport import pace
 
 PATIENCE_SECONDS = 60.0
+START_PATIENCE = 5  # times as long, since a site that misses the start is out of the whole run
 SLOW_SECONDS = 2.0  # a wait that is worth a word
 RETRY_SECONDS = 3.0  # before a site whose reply was refused is asked again
 
@@ -56,7 +57,6 @@ class _Stage:
     """What the orchestrator has seen of the coordinator's current stage."""
 
     step: tuple[int, str]
-    asked: tuple[str, ...]
     began: float
     transferred: float = 0.0  # when a missing site was last seen to send or receive a large message
     request_bytes: int = 0  # the largest so far
@@ -109,16 +109,18 @@ class Orchestrator:
 
     def _new_stage(self) -> _Stage:
         coordinator = self.coordinator
-        return _Stage((coordinator.round, coordinator.stage), coordinator.missing, time.monotonic())
+        return _Stage((coordinator.round, coordinator.stage), time.monotonic())
 
     def _is_stage_over(self) -> bool:
         return self._stage.step != (self.coordinator.round, self.coordinator.stage)
 
     def _ask(self, link: Link) -> None:
         missing, now = self.coordinator.missing, time.monotonic()
-        if self.coordinator.stage == "finish":
-            for name in set(self._manifest.names).difference(missing):
-                link.release(name)
+        is_finishing = self.coordinator.stage == "finish"
+        for name in (
+            set(self._manifest.names).difference(missing) if is_finishing else self.coordinator.left_out
+        ):
+            link.release(name)
         resting = {name for name, (when, _) in self._refused.items() if now < when + RETRY_SECONDS}
         if due := [name for name in missing if not link.is_asked(name) and name not in resting]:
             requests = self.coordinator.requests()
@@ -139,6 +141,10 @@ class Orchestrator:
                 self._note_stop(name, statement, "stopped" if statement.run == NOTHING else "lost")
             return
         statement = self._statement(reply)
+        if name in self.coordinator.left_out:
+            return
+        if self._stage.step[1] == "hello":
+            self._stage.began = time.monotonic()  # the wait for the rest counts from the latest arrival
         if statement.kind == "hello" and self._is_second_hello(statement):
             self._refused[name] = time.monotonic(), f"{name!r} asks to join a run that has begun"
             self._note_stop(name, statement, "lost")
@@ -168,18 +174,18 @@ class Orchestrator:
         coordinator, manifest = self.coordinator, self._manifest
         if not self._stops or coordinator.stage == "finish":
             return False
-        left = [index for index, name in enumerate(manifest.names) if name not in self._stops]
-        if coordinator.stage == "setup" or not manifest.can_close(left):
+        gone = {*self._stops, *coordinator.left_out}
+        if not manifest.has_quorums(index for index, name in enumerate(manifest.names) if name not in gone):
             return True
         # A round that has lost sites on its way cannot take them back.
-        silent = self._stops.keys() & coordinator.missing
-        is_short = len(self._stage.asked) - len(silent) < manifest.quorum(coordinator.round)
-        return is_short and coordinator.stage != "close"
+        return not coordinator.can_move_on_without(self._stops)
 
     def _has_waited(self, link: Link, patience: float) -> bool:
         now, coordinator = time.monotonic(), self.coordinator
         if not (coordinator.can_move_on or coordinator.done):
             return False
+        if coordinator.stage in ("hello", "setup"):
+            return now > self._stage.patience_from() + START_PATIENCE * patience
         if now > self._stage.patience_from() + patience:
             return True
         # Nobody waits in every stage for a site that is gone. After a start, all get time to connect.
@@ -188,19 +194,28 @@ class Orchestrator:
 
     def _describe(self, link: Link, patience: float) -> str:
         coordinator = self.coordinator
-        stages = {"hello": "Gathering the sites", "close": "Confirming the last sum", "finish": "Finishing"}
+        stages = dict.fromkeys(("setup", "group"), "Agreeing on keys")
+        stages |= {"hello": "Gathering the sites", "close": "Confirming the last sum", "finish": "Finishing"}
         sentences = [f"{stages.get(coordinator.stage, f'Round {coordinator.round + 1}')}, {self._budget()}."]
+        sentences += self._left_out()
         if self._stops:
             sentences += [describe_stops(self._stops), self._outlook()]
         if troubles := list(self._troubles(link)):
             sentences.append(f"Waiting: {listed(troubles)}.")
-            if coordinator.can_move_on or coordinator.done:
+            if coordinator.can_move_on and coordinator.stage in ("hello", "setup"):
+                wait = START_PATIENCE * patience
+                sentences.append(f"The run starts without them after {wait:g} s, and they cannot join later.")
+            elif coordinator.can_move_on or coordinator.done:
                 sentences.append(
                     f"The run goes on without them after {patience:g} s of silence, and they can catch up."
                 )
             elif not self._is_blocked():
                 sentences.append("The run waits, and goes on by itself once they answer.")
         return " ".join(sentences)
+
+    def _left_out(self) -> list[str]:
+        names = [repr(name) for name in self.coordinator.left_out]
+        return [f"The run began without {listed(names)}."] if names else []
 
     def _outlook(self) -> str:
         if self.coordinator.stage == "finish":
@@ -223,7 +238,7 @@ class Orchestrator:
                 yield f"{name!r} is connected, but slow"
 
     def _summary(self) -> str:
-        sentences = [f"Finished after {self.coordinator.round} rounds, {self._budget()}."]
+        sentences = [f"Finished after {self.coordinator.round} rounds, {self._budget()}.", *self._left_out()]
         if self._stops:
             sentences.append(describe_stops(self._stops))
         if missing := ", ".join(map(repr, self.coordinator.missing)):

@@ -24,6 +24,7 @@ from securefed.files import client_folder, write_atomically
 from securefed.learning.client import TaskClient
 from securefed.learning.policy import IN_SITE_FILE, check_policy
 from securefed.protocol.account import admit
+from securefed.protocol.refusals import Outdated
 from securefed.rul.adequacy import fleet_warnings
 from securefed.rul.fleet import Fleet
 from securefed.rul.models import model_of
@@ -124,6 +125,7 @@ class Participant:
             notes=(*self.warnings, *self.fleet.notes, *self._notes()),
             warnings=self.warnings,
             folder=folder,
+            protocol=self.client.version,
         )
         if status.state != "finished":
             if shared:
@@ -137,6 +139,19 @@ class Participant:
         if shared:
             self.journal.say(f'A later plan can begin here: start = "{hashlib.sha256(shared).hexdigest()}"')
         return result
+
+    def keep_model_so_far(self) -> str:
+        """Write the shared model of a run that cannot go on, and say how a new run begins with it."""
+        new_run = "For a new run, give the plan a new `name`"
+        if not self.plan.training.is_network or not self.task.learner.progress():
+            return f"It has trained no network to start from. {new_run}"
+        write_atomically(
+            path := self.journal.folder / SHARED_MODEL, shared := shared_model(self.task.result())
+        )
+        return (
+            f"Its model so far is in {path}. {new_run} and "
+            f'start = "{hashlib.sha256(shared).hexdigest()}", and pass this file to every `join --start`'
+        )
 
     def _budget(self) -> str:
         if (privacy := self.plan.privacy) is None:
@@ -224,9 +239,12 @@ def open_site(
     with (
         open_run(folder, plan, site.name, say) as journal,
         TaskClient(
-            plan.manifest(), identity, task, folder=own, ledger=ledger, witness=site.witness(home)
+            plan.manifest(), identity, task, folder=own, ledger=ledger, witness=site.witness_file(home)
         ) as client,
     ):
         if client.run and not client.done and journal.status.inputs not in ("", task.digest().hex()):
             raise InputError("this folder's run began with other data: put the old data back")
-        yield Participant(task, identity, fleet, ledger, client, journal)
+        participant = Participant(task, identity, fleet, ledger, client, journal)
+        if isinstance(client.ended, Outdated):
+            raise InputError(f"{client.ended}. {participant.keep_model_so_far()}")
+        yield participant

@@ -9,18 +9,20 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from securefed.crypto.identity import Identity
 from securefed.deployment.journal import STATUS
 from securefed.dp.ledger import Ledger, Policy
 from securefed.dp.ledger_file import id_file
 from securefed.errors import InputError
 from securefed.learning.settings import Table
+from securefed.protocol.witness import default_witness
 from securefed.rul.site_tables import SiteTables
 
 DEFAULT_ADDRESS = "127.0.0.1:9443"
 DEFAULT_CAP = 8.0
 KEY_FILE, LEDGER_FILE, SITE_FILE = "identity.pem", "ledger.sqlite", "site.toml"
 EXTRACT_FILE = "ledger.json"  # a finished run's part of the ledger
-WITNESS_FILE = "sent.sqlite"  # beside the ledger
+FORMAT_1_WITNESS = "sent.sqlite"  # beside the ledger
 
 
 class Source(SiteTables):
@@ -47,6 +49,7 @@ class Site(Table):
     key: str = KEY_FILE
     ledger: str = LEDGER_FILE
     ledger_id: str | None = None
+    witness: str | None = None  # by default outside the site's folder
     device: str = "cpu"
     data: Source = Source()
     policy: Policy = Policy(DEFAULT_CAP)
@@ -86,16 +89,23 @@ class Site(Table):
             _compare_with_finished_runs(ledger, home)
         return ledger
 
-    def witness(self, home: Path) -> Path:
-        """The path of the site's witness, which lies beside its ledger."""
-        return within(home, self.ledger).with_name(WITNESS_FILE)
+    def witness_file(self, home: Path) -> Path:
+        """The path of the site's witness."""
+        if self.witness:
+            return within(home, self.witness)
+        return default_witness(Identity.load(within(home, self.key)).public)
 
     def lacks_first_ledger(self, home: Path) -> bool:
         """Whether the site has no ledger, and nothing shows that it has had one."""
         path = within(home, self.ledger)
-        traces = (id_file(path), self.witness(home), *home.glob(f"runs/*/{STATUS}"))
-        has_ledger = path.exists() and path.stat().st_size > 0
-        return not (has_ledger or self.ledger_id or any(trace.exists() for trace in traces))
+        if self.ledger_id or (path.exists() and path.stat().st_size > 0):
+            return False
+        witnesses = [path.with_name(FORMAT_1_WITNESS)]
+        if self.witness or within(home, self.key).exists():
+            witnesses.append(self.witness_file(home))
+        return not any(
+            trace.exists() for trace in (id_file(path), *witnesses, *home.glob(f"runs/*/{STATUS}"))
+        )
 
 
 def _compare_with_finished_runs(ledger: Ledger, home: Path) -> None:

@@ -10,6 +10,9 @@ from securefed.deployment.keys import load_key
 from securefed.deployment.site import KEY_FILE, SITE_FILE, Site, within
 from securefed.deployment.spending import describe_ledger
 from securefed.errors import InputError
+from securefed.protocol.messages import VERSION
+from securefed.protocol.refusals import OUTDATED
+from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, protocol_version
 
 
 def status(path: Path) -> Iterator[str]:
@@ -35,9 +38,19 @@ def _run(folder: Path) -> Iterator[str]:
     who, command = (f"site {found.site!r}", "join") if found.site else ("the coordinator", "serve")
     yield f"{folder}: {who}, plan {found.fingerprint}"
     yield f"  {found.text} ({max(time.time() - found.written, 0):.0f} s ago)"
-    if found.state != "finished" and not in_use(folder):
+    if found.state != "finished" and _is_outdated(folder):
+        yield (
+            f"  {OUTDATED.capitalize()}. At a site, the same `securefed join` saves its model so far as the "
+            "start of a new run, and frees the rest of its budget."
+        )
+    elif found.state != "finished" and not in_use(folder):
         mend = "If that can be mended, run" if found.state == "failed" else "Run"
         yield f"  No process is at work here. {mend} the same `securefed {command}` again to go on."
+
+
+def _is_outdated(folder: Path) -> bool:
+    files = [*folder.glob(f"clients/*/{CLIENT_FILE}"), *folder.glob(f"coordinator/{COORDINATOR_FILE}")]
+    return any(protocol_version(file) != VERSION for file in files)
 
 
 def _runs(home: Path) -> Iterator[str]:

@@ -117,12 +117,14 @@ class ClippedGradients:
         *,
         ids: Ids | None = None,
         draws: AssetDraws | None = None,
+        counted: NDArray[np.bool_] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The flat float64 sum of the gradients, each cut to L2 norm `clip`, and each asset's loss.
 
         A gradient that is not finite counts as zero. An asset's result depends on its inputs, its targets
         and its entry of `ids`, so none of these, nor any padding, may depend on the other assets. Without
         `ids`, the inputs name an asset. `draws` feeds dropout, and is fresh randomness if left out.
+        An asset whose entry of `counted` is false takes the same work, and adds nothing.
         """
         if ids is None:
             each = zip(*(part.cpu().numpy() for part in tensors_of(inputs)), strict=True)
@@ -130,8 +132,9 @@ class ClippedGradients:
         assets = _Assets(inputs, targets, ids, draws or _draws_under(AssetRandomness()))
         total, subtotal = _first(inputs).new_zeros((2, self._size), dtype=torch.float64)
         losses = np.full(len(ids), np.nan)
+        clips = np.full(len(ids), float(clip)) if counted is None else counted * float(clip)
         for count, (places, found) in enumerate(self._passes(assets), 1):
-            subtotal.addmv_(found.rows.T, clip / found.norms.clamp(min=clip))
+            subtotal.addmv_(found.rows.T, total.new_tensor(clips[places]) / found.norms.clamp(min=clip))
             losses[places] = found.losses.cpu().numpy()
             if count % PASSES_A_SUBTOTAL == 0:
                 total += subtotal

@@ -18,7 +18,7 @@ from securefed.dp.ledger_file import LedgerFile, Record
 from securefed.errors import InputError, RunError
 
 Unit = Literal["asset", "client"]
-Allowance = Literal["no-dp", "no-ledger", "plain", "exposure", "no-colluders"]
+Allowance = Literal["no-dp", "no-ledger", "plain", "exposure", "no-colluders", "timing"]
 Events = tuple[Gaussian, ...]
 
 
@@ -43,7 +43,9 @@ class Policy:
         delta: the delta at which the cap holds, and the largest that a run may have.
         unit: what a run's epsilon must protect, each "asset" or each "client".
         colluders: a run must withstand at least this many clients that work with the coordinator.
-        allow: the risks that the site accepts: "no-dp", "no-ledger", "plain", "exposure", "no-colluders".
+        allow: the risks that the site accepts: "no-dp", "no-ledger", "plain", "exposure", "no-colluders"
+            and "timing".
+        blind: if true, the site refuses a run whose sums the coordinator can read.
     """
 
     cap: float
@@ -51,6 +53,7 @@ class Policy:
     unit: Unit = "asset"
     colluders: int = 1
     allow: Sequence[Allowance] = ()
+    blind: bool = False
 
     def __post_init__(self) -> None:
         if not (0 < self.cap < math.inf and 0 < self.delta < 1 and self.colluders >= 0):

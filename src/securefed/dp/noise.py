@@ -7,7 +7,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from securefed.crypto.randomness import KeyStream
+from securefed.crypto.keys import checksum
+from securefed.crypto.randomness import KEY_BYTES, KeyStream
+from securefed.crypto.ring import Buffer
 from securefed.errors import InputError
 
 # Noise is this much wider than noise_multiplier * clip. That pays for rounding two parts of one clipped
@@ -44,7 +46,21 @@ class Noise:
 
     def __init__(self, seed: int | None = None) -> None:
         key = None if seed is None else hashlib.sha256(f"securefed noise {seed}".encode()).digest()
-        self._stream = KeyStream(key)
+        self._stream, self._is_seeded, self._is_bound = KeyStream(key), seed is not None, False
+
+    def bind(self, key: bytes) -> None:
+        """Make the coming draws follow from a secret `key`, so that a repeated round draws them again."""
+        if not self._is_seeded:
+            self._stream, self._is_bound = KeyStream(key), True
+
+    def prepare(self, rounded: Buffer) -> None:
+        """Call this with the `rounded` values before their noise is drawn.
+
+        A repeated round with other values then gets other noise. Under the same noise, their exact difference
+        would show.
+        """
+        if self._is_bound:
+            self._stream = KeyStream(checksum(rounded, self._stream.read(KEY_BYTES)))
 
     def integers(self, length: int, deviation_in_steps: float) -> NDArray[np.int64]:
         """`length` independent integers, each x with probability proportional to exp(-x^2 / (2 s^2)).
@@ -70,8 +86,9 @@ class Noise:
         `clip` is the largest L2 norm by which one unit moves the values.
         """
         step = largest_step(clip, noise_multiplier, values.size, 1)
-        noise = self.integers(values.size, share_deviation(clip, noise_multiplier, 1) / step)
         on_grid = np.rint(np.asarray(values, np.float64) / step).astype(np.int64)
+        self.prepare(on_grid.tobytes())
+        noise = self.integers(values.size, share_deviation(clip, noise_multiplier, 1) / step)
         return (on_grid + noise.reshape(values.shape)) * step
 
     def _kept(self, proposals: int, deviation: float) -> NDArray[np.int64]:

@@ -39,6 +39,12 @@ class AssetRandomness:
 
     def __init__(self, key: bytes | None = None) -> None:
         self._key = secrets.token_bytes(32) if key is None else key
+        self._is_given = key is not None
+
+    def bind(self, key: bytes) -> None:
+        """Make the coming draws follow from a secret `key`, unless a key was given at the start."""
+        if not self._is_given:
+            self._key = key
 
     def uniform(self, assets: NDArray[np.uint64], step: int, purpose: str, count: int) -> NDArray[np.float64]:
         """`count` numbers in [0, 1) for each id in `assets`, as an array [len(assets), count].

@@ -22,6 +22,8 @@ from securefed.learning.client import TaskClient
 from securefed.learning.network import Checkpoint, NetworkLearner
 from securefed.learning.policy import check_policy
 from securefed.learning.progress import Progress
+from securefed.protocol.refusals import Outdated
+from securefed.protocol.witness import default_witness
 
 
 class Client(TaskClient):
@@ -37,7 +39,7 @@ class Client(TaskClient):
         penalty: gives a further term of the loss from the module that is trained. It may read only weights.
         folder: where the state is kept, so that a client built again after a crash goes on where it stopped.
         witness: a file that stops an old copy of the folder from contradicting what was sent. By default it
-            lies beside the folder.
+            lies in the user's folder for state, such as ~/.local/state/securefed.
         ledger: the site's record of spent privacy. It refuses a run that does not fit, and is charged.
         allow: the risks that this site accepts, by name, such as "no-dp".
         device: where the module trains.
@@ -77,7 +79,7 @@ class Client(TaskClient):
         check_policy(agreement.configuration, allow, ledger)  # before the trial, which reads all the data
         path = None if folder is None else Path(folder)
         if path and witness is None:
-            witness = f"{path.resolve()}.sent.sqlite"
+            witness = default_witness(identity.public)
         with torch.inference_mode(False), torch.enable_grad():  # whatever the host has set
             self._task = task = ModuleTask(
                 agreement.configuration,
@@ -117,12 +119,13 @@ class Client(TaskClient):
     def model(self) -> nn.Module:
         """A copy of the trained module, with this client's personal layers, ready to predict.
 
-        Inside `on_round` it is that round's model, which the other clients have yet to confirm.
+        Inside `on_round` it is that round's model, which the other clients have yet to confirm. Of a run
+        that an earlier release paused, it is the model so far.
         """
         with self._lock, torch.inference_mode(False):
             if self._reporting is not None:
                 return self._task.result(self._unreported[self._reporting])
-            if not self.done:
+            if not self.done and not isinstance(self.ended, Outdated):
                 raise RunError("the run has not ended, so the other clients have not confirmed this model")
             return self._task.result()
 

@@ -84,7 +84,9 @@ class ModuleTask(Task[ModuleConfiguration, Any, nn.Module]):
     def _build_learner(self, budget: Budget | None) -> NetworkLearner:
         training = self.configuration.training
         is_random = try_out(self.objective, training, self.configuration.privacy)
-        return network_learner(replace(self.objective, is_random=is_random), training, budget, self.noise)
+        return network_learner(
+            replace(self.objective, is_random=is_random), training, budget, self.randomness
+        )
 
     def digest(self) -> bytes:
         return hashlib.sha256(self.objective.examples.ids.tobytes()).digest()

@@ -9,6 +9,7 @@ import pandas as pd
 
 from securefed.dp.accounting import epsilon
 from securefed.dp.events import Gaussian
+from securefed.protocol.messages import VERSION
 from securefed.rul.evidence import SiteEvidence
 from securefed.rul.fleet import Asset
 from securefed.rul.metrics import OwnMetrics, summarise
@@ -35,11 +36,12 @@ class Result:
     held_out: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)  # predictions, as for the tests
     warnings: tuple[str, ...] = ()  # those of the notes that call for action
     evidence: dict[str, SiteEvidence] = field(default_factory=dict, repr=False)  # by client
+    protocol: int = VERSION
 
     @property
     def protection(self) -> str:
         """Who learns what, in plain words."""
-        return f"{_visibility(self.plan)} {_guarantee(self.plan, self.privacy)}"
+        return f"{_visibility(self.plan, self.protocol)} {_guarantee(self.plan, self.privacy)}"
 
     @property
     def importance(self) -> pd.DataFrame | None:
@@ -130,16 +132,16 @@ def privacy_spent(plan: Plan, charges_by_client: Iterable[Sequence[Gaussian]]) -
     }
 
 
-def _visibility(plan: Plan) -> str:
+def _visibility(plan: Plan, protocol: int) -> str:
     if plan.training.strategy == "local":
         return "Each client trained alone and sent nothing."
     if plan.training.strategy == "central":
         return "All clients' data was pooled in one place, as a baseline."
-    return {
-        "plain": "The coordinator read every client's update.",
-        "mask": "The coordinator saw only the sum of the clients' updates, and so the shared model.",
-        "ckks": "The coordinator saw no update, no sum and no model; the clients saw the sums.",
-    }[plan.aggregation.scheme]
+    if plan.aggregation.under(protocol).is_blind:
+        return "The coordinator saw no update, no sum and no model; the clients saw the sums."
+    if plan.aggregation.scheme == "plain":
+        return "The coordinator read every client's update."
+    return "The coordinator saw only the sum of the clients' updates, and so the shared model."
 
 
 def _guarantee(plan: Plan, spent: dict[str, Any] | None) -> str:

@@ -40,6 +40,7 @@ class TaskClient(client.ProtocolClient):
     ) -> None:
         self._privacy = task.configuration.privacy
         terms, budget = check_policy(task.configuration, allow, ledger), task.configuration.budget
+        task.randomness.hides_sample = "timing" not in (*allow, *(ledger.policy.allow if ledger else ()))
         super().__init__(
             manifest,
             identity,
@@ -50,6 +51,7 @@ class TaskClient(client.ProtocolClient):
             terms=terms,
             witness=witness,
             noise=budget and budget.noise(task.client),
+            bind=task.randomness.bind,
             on_round=on_round,
         )
         try:

@@ -30,6 +30,10 @@ def check_policy(
     too_few = rules.scheme != "plain" and rules.colluders < least
     if too_few and least > 1:
         raise InputError(f"the plan has colluders = {rules.colluders}, and this site requires {least}")
+    if ledger and ledger.policy.blind and not rules.is_blind:
+        raise InputError(
+            "the plan shows the sums to the coordinator, and this site's policy has blind = true"
+        )
 
     risks: dict[Allowance, str] = {}
     if not private:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from securefed.dp.gradients import ClippedGradients
-from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.examples import middle_draws
 from securefed.learning.network import MAX_MOVE, NetworkLearner, Objective
 from securefed.learning.optimiser import SplitOptimiser, optimiser_of
+from securefed.learning.randomness import Randomness
 from securefed.learning.settings import TrainingSettings
 from securefed.protocol.learner import Query, Segment, Vector
 
@@ -24,19 +24,19 @@ LARGE_WEIGHT = 16  # the root mean square of the weights up to which l2_penalty 
 
 
 class AssetPrivate(NetworkLearner):
-    """Steps on sums of clipped gradients. `budget` sets their size, and `noise` is the learner's own."""
+    """Steps on sums of clipped gradients. `budget` sets their size and their noise."""
 
     _query: Query
 
     def __init__(
-        self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
+        self, objective: Objective, settings: TrainingSettings, budget: Budget, randomness: Randomness
     ) -> None:
         super().__init__(objective, settings)
         self._privacy, self._assets = budget.privacy, budget.units
         # How many assets a step takes on average, by public values: the real number must not show.
         self._in_sum = budget.units * budget.privacy.sampling_rate / budget.cohorts
         self._at_client = self._in_sum / budget.senders
-        self._charge, self._noise = budget.round_charge(settings.rounds), noise
+        self._charge, self._randomness = budget.round_charge(settings.rounds), randomness
         self._gradients = ClippedGradients(
             objective.module, objective.losses, separable=objective.separable, order=objective.order
         )
@@ -46,7 +46,6 @@ class AssetPrivate(NetworkLearner):
             are_finite = [self._gradients.check(*batch.to(self.weights.device)) for batch in batches]
             if not any(are_finite):
                 raise InputError("no asset has a finite gradient at the starting weights")
-        self.randomness = budget.asset_randomness(objective.client)
 
     def describe(self) -> Query | None:
         return self._query if self.round < self.settings.rounds else None
@@ -54,27 +53,37 @@ class AssetPrivate(NetworkLearner):
     def _clipped_sum(self, weights: Tensor, step: int) -> Tensor:
         """The sum of the sampled assets' gradients, each clipped over shared and personal layers together."""
         examples = self.objective.examples
-        chosen = np.arange(len(examples))
-        if self._privacy.sampling_rate < 1:
-            lots = self.randomness.uniform(examples.ids, step, "sample", 1)[:, 0]
-            chosen = chosen[lots < self._privacy.sampling_rate]
         self.load(weights)
         total, losses = torch.zeros(len(weights), dtype=torch.float64), [torch.empty(0)]
 
         def draws(ids: NDArray[np.uint64], purpose: str, count: int) -> Vector:
-            return self.randomness.uniform(ids, step, purpose, count)
+            return self._randomness.assets.uniform(ids, step, purpose, count)
 
+        def is_sampled(ids: NDArray[np.uint64]) -> NDArray[np.bool_]:
+            return draws(ids, "sample", 1)[:, 0] < self._privacy.sampling_rate
+
+        chosen = np.arange(len(examples))
+        # Sampling amplifies privacy only while it is secret, and the time that a step takes would show it.
+        if not self._randomness.hides_sample:
+            chosen = chosen[is_sampled(examples.ids)]
         for batch in examples.private_batches(chosen, lambda ids, count: draws(ids, "rows", count)):
+            counted = is_sampled(batch.ids)
             gradient, batch_losses = self._gradients.sum(
-                *batch.to(self.weights.device), self._privacy.clip, ids=batch.ids, draws=draws
+                *batch.to(self.weights.device),
+                self._privacy.clip,
+                ids=batch.ids,
+                draws=draws,
+                counted=counted,
             )
             total += gradient.cpu()
-            losses.append(batch_losses)
+            losses.append(batch_losses[torch.from_numpy(counted)])
         self.losses[0, self.round] = torch.cat(losses).nanmean()
         return total
 
     def _noised(self, clipped_sum: Tensor) -> Vector:
-        return self._noise.add(clipped_sum.numpy(), self._privacy.clip, self._charge.noise_multiplier)
+        return self._randomness.noise.add(
+            clipped_sum.numpy(), self._privacy.clip, self._charge.noise_multiplier
+        )
 
     def _penalty_sum(self, weights: Tensor) -> Tensor:
         """The penalties' gradient for a client's assets. It reads no data, so it needs no noise."""
@@ -95,9 +104,9 @@ class SharedSteps(AssetPrivate):
     """One step a round, on the sum of all clients' gradients. The protocol adds the noise."""
 
     def __init__(
-        self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
+        self, objective: Objective, settings: TrainingSettings, budget: Budget, randomness: Randomness
     ) -> None:
-        super().__init__(objective, settings, budget, noise)
+        super().__init__(objective, settings, budget, randomness)
         self._optimiser = SplitOptimiser(settings, self.weights, self.shared, self.personal)
         clip = budget.privacy.clip
         # From public values, since only a client itself knows whether it has a penalty of its own.
@@ -134,9 +143,9 @@ class LocalSteps(AssetPrivate):
     """Several steps a round at each client, each with the full noise. Their moves are averaged equally."""
 
     def __init__(
-        self, objective: Objective, settings: TrainingSettings, budget: Budget, noise: Noise
+        self, objective: Objective, settings: TrainingSettings, budget: Budget, randomness: Randomness
     ) -> None:
-        super().__init__(objective, settings, budget, noise)
+        super().__init__(objective, settings, budget, randomness)
         self._optimiser = optimiser_of(settings, self.weights)
         self._query = Query("update", (Segment(self.shared_size + 1, MAX_MOVE),), self._charge)
 

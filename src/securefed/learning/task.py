@@ -9,6 +9,7 @@ from securefed.dp.noise import Noise
 from securefed.errors import InputError
 from securefed.learning.budget import Budget
 from securefed.learning.configuration import Configuration
+from securefed.learning.randomness import Randomness
 from securefed.learning.trainer import Trainer
 
 
@@ -37,6 +38,11 @@ class Task[Settings: Configuration, Unit, Outcome](ABC):
             raise InputError(
                 f"client {self.client!r} has {count} assets, more than privacy.assets = {privacy.assets}"
             )
+
+    @cached_property
+    def randomness(self) -> Randomness:
+        """The source of the random choices that the learner makes under differential privacy."""
+        return Randomness.of(self.configuration.budget, self.client, self.noise)
 
     @cached_property
     def learner(self) -> Trainer:

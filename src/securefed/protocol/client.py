@@ -9,20 +9,30 @@ from typing import Any, Self
 import msgpack
 
 from securefed.crypto.identity import Identity
+from securefed.crypto.keys import new_secret
 from securefed.crypto.ring import Buffer
 from securefed.dp.events import Gaussian
 from securefed.dp.ledger import Ledger, OverBudget, Terms
 from securefed.dp.noise import Noise
 from securefed.errors import InputError, RunError
-from securefed.protocol import messages, recovery, refusals
+from securefed.protocol import handshake, messages, refusals
 from securefed.protocol.account import Account
-from securefed.protocol.keysum import Keyring
 from securefed.protocol.learner import Learner, Query
 from securefed.protocol.manifest import MAX_MANIFEST_BYTES, Manifest
-from securefed.protocol.messages import KINDS, NOTHING, SETUP, STATEMENT_BYTES, Fields, Kind, Request
-from securefed.protocol.refusals import Ended, Malformed, PlanMismatch, Refusal, Replay
+from securefed.protocol.messages import KINDS, NOTHING, SETUP, STATEMENT_BYTES, VERSION, Fields, Kind, Request
+from securefed.protocol.refusals import (
+    OUTDATED,
+    Ended,
+    LeftOut,
+    Malformed,
+    Outdated,
+    PlanMismatch,
+    Refusal,
+    Replay,
+)
 from securefed.protocol.release import Declaration
 from securefed.protocol.replica import Replica
+from securefed.protocol.schemes import scheme_of
 from securefed.protocol.session import Memory, Session
 from securefed.protocol.store import CLIENT_FILE, Store
 from securefed.protocol.witness import Witness
@@ -47,6 +57,7 @@ class ProtocolClient:
         terms: all that the run will release, which the ledger must admit.
         witness: a file outside the folder that makes restoring the folder from a backup harmless.
         noise: the source of its noise, in place of a fresh one.
+        bind: called before each contribution, with a key for the learner's own random choices in it.
         on_round: called with the round and its query after each total, inside `handle`.
     """
 
@@ -62,6 +73,7 @@ class ProtocolClient:
         terms: Terms | None = None,
         witness: Path | None = None,
         noise: Noise | None = None,
+        bind: Callable[[bytes], None] | None = None,
         on_round: Callable[[int, Query], None] | None = None,
     ) -> None:
         if (index := manifest.indices.get(identity.public.key)) is None:
@@ -75,13 +87,10 @@ class ProtocolClient:
         self._memory = Memory.restored(_unpack(saved)) if (saved := store.get("memory")) else Memory(index)
         if self._memory.index != index:
             raise InputError(f"{folder} belongs to {manifest.names[self._memory.index]!r}")
-        self._session = Session(manifest, self._memory, store.get("hellos") or b"")
-        keyring = None
-        if manifest.rules.scheme == "ckks":
-            keyring = Keyring(**_unpack(saved)) if (saved := store.get("keyring")) else Keyring()
+        self._session, self._scheme = Session(manifest, self._memory), scheme_of(manifest)
         if (saved := store.get("learner")) is not None:
             learner.restore(saved)
-        self._replica = Replica(self._session, learner, keyring, noise or Noise(), on_round)
+        self._replica = Replica(self._session, self._scheme, learner, noise or Noise(), bind, on_round)
         self._replies: dict[str, bytes] = {  # of this round, for a retry
             kind: reply for kind in KINDS if (reply := store.get(f"reply {kind}"))
         }
@@ -98,6 +107,16 @@ class ProtocolClient:
     def run(self) -> bytes | None:
         """The run id, once the client has joined."""
         return None if self._memory.run == NOTHING else self._memory.run
+
+    @property
+    def version(self) -> int:
+        """The version of the protocol under which the client's run began."""
+        return self._memory.version
+
+    @property
+    def is_member(self) -> bool:
+        """Whether the client has seen that the run starts with it."""
+        return bool(self._memory.members)
 
     @property
     def round(self) -> int:
@@ -137,11 +156,19 @@ class ProtocolClient:
                 return reply
             except Exception as error:
                 self.error = error
-                if not self._memory.exchange_key:
+                if not self._memory.secret:
                     _drop_locals(error)
                 return self._stop(error, request)
             finally:
                 self._handling = False
+
+    def withdraw(self) -> None:
+        """Leave a run that has begun without this client, which erases its keys and frees its budget."""
+        with self._lock:
+            self._refuse_reentry()
+            if self.is_member:
+                raise RunError("this client is a member of its run, and its peers count on it")
+            self._end(LeftOut("the run has begun without this site"))
 
     def close(self) -> None:
         """Release the folder. A client that has no folder to resume from also leaves its run for good."""
@@ -172,6 +199,11 @@ class ProtocolClient:
         account, pinned = self._account, self._store.get("ledger")
         if self.done or self._memory.ended:
             self._wind_up()
+            return
+        if self.version != VERSION:
+            if account:
+                account.check_history(self._store.headers("upload"))
+            self._end(Outdated(OUTDATED))
             return
         if pinned and not account:
             raise InputError("this folder's run is charged to a ledger: pass that ledger again")
@@ -239,8 +271,9 @@ class ProtocolClient:
     def _wind_up(self) -> None:
         """Erase the run's keys, and free its budget. After a crash in here, the next start does it again."""
         try:
-            if self._memory.exchange_key:
+            if self._memory.secret:
                 self._erase_keys()
+                self._store.delete("keyring")  # of protocol 1
                 if self._memory.ended:
                     self._forget_replies()
                 self._commit()
@@ -251,8 +284,8 @@ class ProtocolClient:
 
     def _erase_keys(self) -> None:
         self._session.erase_keys()
-        if self._replica.keyring:
-            self._replica.keyring = Keyring(b"", b"")
+        _drop_locals(self.error)
+        self._replica.bind(new_secret(), new_secret())  # in place of the last round's keys
 
     def _answer(self, message: bytes) -> bytes:
         memory, session, replica = self._memory, self._session, self._replica
@@ -266,16 +299,18 @@ class ProtocolClient:
         if sum(request.totals) != len(frame.payload):
             raise Malformed("a request is cut short, or longer than it says")
         if self.run is None:
-            self._join(request)
+            return self._join(request)
         if request.run != memory.run:
             raise Replay("a request belongs to another run")
+        if memory.round == SETUP and (reply := self._set_up(request)):
+            return reply
         # After a crash an upload may be unpaid. Even if it never leaves, the learner has taken its step.
         self._pay()
         start = 0
         for size in request.totals:
             before = memory.round
             total = frame.payload[start : (start := start + size)]
-            replica.absorb(total, request.sealed, self._pin_total, has_uploaded="upload" in self._replies)
+            replica.absorb(total, self._pin_total, self._sent("upload"))
             if memory.round != before:
                 self._forget_replies()
         # A coordinator that was restarted may have forgotten how far this client has caught up.
@@ -283,15 +318,13 @@ class ProtocolClient:
         if request.round != memory.round and not ahead:
             raise Replay(f"a request belongs to round {request.round}, and this is round {memory.round}")
 
-        if request.ask == "setup" and replica.keyring and memory.round == SETUP:
-            return self._replies.get("setup") or self._send("setup", *replica.keyring.offer(session))
-        if request.ask == "setup" or memory.round == SETUP:
+        if request.ask in ("setup", "group"):
             raise Replay(f"asked for a {request.ask} message out of turn")
         if request.ask == "sync":
             return self._replies.get("sync") or self._send("sync")
         if replica.release is None:
             return self._close(request)
-        if session.index not in self.manifest.cohort(memory.round):
+        if request.ask != "keys" and session.index not in self.manifest.cohort(memory.round):
             raise Replay(f"asked to take part in round {memory.round}, which belongs to another cohort")
         return self._take_part(request)
 
@@ -313,10 +346,10 @@ class ProtocolClient:
         # the reservation, and must outlive a kill.
         self._commit()
         self._reserve()
-        return self._replies.get("hello") or self._send("hello", self._session.exchange_key.public)
+        return self._replies.get("hello") or self._send("hello", *handshake.hello(self._session))
 
-    def _join(self, request: Request) -> None:
-        if "hello" not in self._replies:
+    def _join(self, request: Request) -> bytes:
+        if (hello := self._sent("hello")) is None:
             if len(request.run) != len(NOTHING):
                 raise Malformed("a request names no run")
             raise LostFolder(
@@ -324,40 +357,48 @@ class ProtocolClient:
                 "if its folder is lost, it cannot take part in that run again"
             )
         self._reserve()
-        self._session.join(request.hellos)
-        self._store.put("hellos", request.hellos)
-        if not self._replica.keyring:
-            self._session.next_round(self._memory.head)
-            self._forget_replies()
+        return self._send("setup", payload=handshake.join(self._session, request, hello))
+
+    def _set_up(self, request: Request) -> bytes | None:
+        """The reply to a request before the first round, or None once the request has started that round."""
+        session = self._session
+        if request.ask == "setup":
+            return self._replies["setup"]
+        if not self.is_member:
+            handshake.admit(session, request, self._replies["setup"][:STATEMENT_BYTES])
+        if request.ask == "group":
+            return self._replies.get("group") or self._send(
+                "group", payload=handshake.deal(session) + self._scheme.offer(session)
+            )
+        handshake.start(session, request)
+        self._forget_replies()
+        return None
 
     def _take_part(self, request: Request) -> bytes:
-        session, layout, ask = self._session, self._replica.layout, request.ask
-        if ask == "upload":
+        if request.ask == "upload":
             return self._upload(request)
-        if ask == "keys" and self.manifest.rules.dropouts:
-            return self._replies.get(ask) or self._send(ask, *recovery.offer_keys(session))
-        if ask in ("confirm", "reveal") and self.manifest.rules.dropouts and "upload" in self._replies:
-            subject = recovery.accept_survivors(session, request.survivors, layout)
-            shares = recovery.reveal(session, request.statements, subject) if ask == "reveal" else b""
-            return self._replies.get(ask) or self._send(ask, subject, shares)
-        raise Replay(f"asked for a {ask} message out of turn")
+        if request.ask in ("close", "finish"):
+            raise Replay(f"asked for a {request.ask} message out of turn")
+        subject, payload = self._scheme.answer(self._session, request, self._replica.layout)
+        return self._replies.get(request.ask) or self._send(request.ask, subject, payload)
 
     def _upload(self, request: Request) -> bytes:
-        session, replica, rules = self._session, self._replica, self.manifest.rules
+        session, replica = self._session, self._replica
         assert replica.release
-        offers = recovery.check_keys(session, request) if rules.dropouts else []
         charge = self._check_charge()
+        self._scheme.accept_upload(session, request)
         if "upload" not in self._replies:
-            if rules.dropouts:
-                masks = recovery.take_keys(session, offers, request.sealed, replica.layout)
-            else:
-                masks = replica.standing_masks()
-            fields = replica.release.declaration(rules.scheme)
-            self._send("upload", replica.layout, replica.contribute(masks), fields)
+            fields = replica.release.declaration(is_blind=self.manifest.rules.is_blind)
+            vector, offer = replica.contribute(), self._scheme.offer(session)
+            self._send("upload", replica.layout, b"".join([vector, offer]) if offer else vector, fields)
             if charge:
                 self.charges = [*self.charges, charge]  # another thread may be reading the old list
             self._pay()
         return self._replies["upload"]
+
+    def _sent(self, kind: Kind) -> bytes | None:
+        """The statement of this round's reply of that `kind`, if there is one."""
+        return self._replies[kind][:STATEMENT_BYTES] if kind in self._replies else None
 
     def _pay(self) -> None:
         """Put this round's upload on the ledger, if one is committed."""
@@ -368,9 +409,8 @@ class ProtocolClient:
         if request.ask != "finish":
             return self._replies.get("close") or self._send("close")
         if "finish" not in self._replies:
-            closes = self._session.check(request.statements, "close", self.manifest.everyone, 0)
-            if not self.manifest.can_close(close.sender for close in closes):
-                raise refusals.TooFewClients("too few clients have confirmed the last sum")
+            closes = self._session.check(request.statements, "close", self._memory.members)
+            self._session.check_quorums((close.sender for close in closes), "close")
             self._memory.finished = True
             self._send("finish")
             self._wind_up()
@@ -411,8 +451,6 @@ class ProtocolClient:
         if not store.durable:
             return
         store.put("memory", msgpack.packb(vars(self._memory)))
-        if replica.keyring and (keyring := msgpack.packb(vars(replica.keyring))) != store.get("keyring"):
-            store.put("keyring", keyring)
         if replica.changed:
             store.put("learner", replica.learner.save())
         store.commit()
@@ -423,7 +461,7 @@ def _drop_locals(error: BaseException | None) -> None:
     """The frames of an error that is kept would keep the keys that they worked with."""
     while error:
         traceback.clear_frames(error.__traceback__)
-        error = error.__cause__
+        error = error.__cause__ or error.__context__
 
 
 def _unpack(saved: bytes) -> Any:
@@ -431,4 +469,6 @@ def _unpack(saved: bytes) -> Any:
 
 
 def _charge(header: bytes) -> Gaussian | None:
-    return messages.validated(Declaration, messages.read_frame(header[STATEMENT_BYTES:]).fields).event
+    return messages.validated(
+        Declaration, messages.read_frame(header[STATEMENT_BYTES:], stored=True).fields
+    ).event

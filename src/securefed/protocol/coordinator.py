@@ -1,47 +1,35 @@
 """The server's side of the protocol. It adds opaque vectors, and holds no key and no learner."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
-import msgpack
-
-from securefed.crypto.ckks import EncryptedTally
-from securefed.crypto.ring import WORD, Buffer, Shape, Tally
-from securefed.crypto.shamir import SHARE_BYTES
-from securefed.errors import RunError
-from securefed.protocol import keysum, messages, recovery
+from securefed.crypto.fixedpoint import Grid, Layout
+from securefed.crypto.ring import Tally
+from securefed.errors import InputError, RunError
+from securefed.protocol import messages
+from securefed.protocol.learner import Vector
 from securefed.protocol.manifest import MAX_MANIFEST_BYTES, Manifest
-from securefed.protocol.messages import (
-    NOTHING,
-    SETUP,
-    STAGES,
-    STATEMENT_BYTES,
-    Frame,
-    Stage,
-    Statement,
-    Total,
-)
+from securefed.protocol.messages import NOTHING, SETUP, STAGES, STATEMENT_BYTES, Frame, StageName, Statement
+from securefed.protocol.progress import CoordinatorRun
 from securefed.protocol.refusals import ClientStopped, Fork, Malformed, PlanMismatch, Refusal, Replay
-from securefed.protocol.release import Declaration, payload_bytes
-from securefed.protocol.requests import CoordinatorState, write_requests
-from securefed.protocol.store import COORDINATOR, COORDINATOR_FILE, Store
+from securefed.protocol.release import Declaration
+from securefed.protocol.requests import write_requests
+from securefed.protocol.schemes import scheme_of
+from securefed.protocol.stages import AROUND_ROUNDS
+from securefed.protocol.store import COORDINATOR_FILE, Store
 
-PAYLOAD_BUDGET = 2**25  # bytes of payloads that the transcript keeps before it turns to a sample
+MAX_REPLY_BYTES = 13 * messages.MAX_WORDS  # ckks takes up to 12 for a word
 
 
-@dataclass
-class _Inbox:
-    """The replies of the current stage. After a restart they are asked for again."""
+class RevealedSum(NamedTuple):
+    """The sum of a `round`, counted from 0. `label` names what it holds, and `values` are its entries."""
 
-    statements: dict[int, Statement] = field(default_factory=dict)
-    payloads: dict[int, bytes] = field(default_factory=dict)  # boxes and shares, never vectors
-    tally: Tally | EncryptedTally | None = None
-    shape: Shape = Shape(0)  # noqa: RUF009
+    round: int
+    label: str
+    values: Vector
 
 
 class ProtocolCoordinator:
@@ -58,11 +46,13 @@ class ProtocolCoordinator:
     def __init__(self, manifest: Manifest, *, folder: Path | None, durable: bool = True) -> None:
         self.manifest = manifest
         self._store = Store(folder and folder / COORDINATOR_FILE, manifest, durable=durable)
-        if saved := self._store.get("progress"):
-            self._progress = CoordinatorState(**msgpack.unpackb(saved))
-        else:
-            self._progress = CoordinatorState(list(manifest.everyone), [SETUP] * len(manifest.names))
-        self._inbox = _Inbox()
+        try:
+            self._run = CoordinatorRun(manifest, scheme_of(manifest), self._store)
+        except InputError:
+            self._store.close()
+            raise
+        self._state, self._stages = self._run.state, {**AROUND_ROUNDS, **self._run.scheme.stages}
+        self._stage = self._stages[self._state.stage](self._run)
         self._lock = threading.RLock()
         self._failure: str | None = None  # why memory and folder may have come apart
 
@@ -70,13 +60,13 @@ class ProtocolCoordinator:
     def round(self) -> int:
         """How many sums are complete."""
         with self._lock:
-            return max(self._progress.round, 0)
+            return max(self._state.round, 0)
 
     @property
-    def stage(self) -> Stage:
+    def stage(self) -> StageName:
         """The kind of reply that the coordinator is waiting for, such as "hello" or "upload"."""
         with self._lock:
-            return self._progress.stage
+            return self._state.stage
 
     @property
     def missing(self) -> tuple[str, ...]:
@@ -85,27 +75,51 @@ class ProtocolCoordinator:
             return tuple(self.manifest.names[index] for index in self._waiting())
 
     @property
+    def left_out(self) -> tuple[str, ...]:
+        """The names of the clients without which the run has started. They get no request and no model."""
+        with self._lock:
+            return tuple(self.manifest.names[index] for index in self._state.left_out)
+
+    @property
     def done(self) -> bool:
         """Whether the run is over. A client that is still missing can get its last request at any time."""
         with self._lock:
-            return self._progress.done
+            return self._state.done
 
     @property
     def can_move_on(self) -> bool:
         """Whether the rules allow this stage to end without the missing clients."""
         with self._lock:
-            manifest, round, present = self.manifest, self._progress.round, self._inbox.statements
-            if self.stage == "finish":
-                return not self.done and manifest.can_close(set(manifest.everyone) - set(self._waiting()))
-            if self.stage == "close":
-                return manifest.can_close(present)
-            return round != SETUP and len(present) >= manifest.quorum(round)
+            return self._stage.suffices(self._stage.replies)
+
+    def can_move_on_without(self, names: Collection[str]) -> bool:
+        """Whether this stage could end if the clients with these `names` sent nothing more."""
+        with self._lock:
+            answering = (index for index in self._waiting() if self.manifest.names[index] not in names)
+            return self._stage.suffices([*self._stage.replies, *answering])
+
+    def last_sum(self) -> RevealedSum | None:
+        """The latest sum, or None before the first. It needs a plan that reveals sums to the coordinator."""
+        with self._lock:
+            if self.manifest.rules.is_blind:
+                raise InputError('the coordinator reads no sum, unless the plan has reveal = "coordinator"')
+            if (header := self._store.get("last declaration")) is None:
+                return None
+            declared, round = (
+                messages.validated(Declaration, messages.read_frame(header).fields),
+                self.round - 1,
+            )
+            layout = Layout(tuple(Grid(*grid) for grid in declared.grids or ()))
+            if layout.shape != declared.shape:
+                raise Malformed(f"the grids that were declared in round {round} do not fit its sum")
+            tally = Tally.read(layout.shape, messages.read_frame(self._store[f"total {round}"]).payload)
+            return RevealedSum(round, declared.label, layout.decode(tally))
 
     def requests(self) -> dict[str, bytes]:
         """The bytes to send to each missing client, by its name. Sending a request again is always safe."""
         with self._lock:
             self._check_sound()
-            return write_requests(self.manifest, self._progress, self._store, self._waiting())
+            return write_requests(self._stage, self._waiting())
 
     def receive(self, reply: bytes) -> None:
         """Take a client's `reply`. A repeated or late one is harmless.
@@ -116,7 +130,7 @@ class ProtocolCoordinator:
         statement = messages.read_statement(reply[:STATEMENT_BYTES], self.manifest)
         messages.check_signature(statement, self.manifest)
         frame = messages.read_frame(memoryview(reply)[STATEMENT_BYTES:])
-        if len(frame.payload) > payload_bytes(Shape(2 * messages.MAX_WORDS), "ckks"):
+        if len(frame.payload) > MAX_REPLY_BYTES:
             raise Malformed(f"a reply of {len(reply):,} bytes is larger than any sum")
         messages.check_body(statement, frame)
         with self._changing():
@@ -129,7 +143,7 @@ class ProtocolCoordinator:
         """
         with self._changing():
             if allowed := self.can_move_on:
-                self._end_stage()
+                self._enter(self._stage.end())
             return allowed
 
     def close(self) -> None:
@@ -159,11 +173,12 @@ class ProtocolCoordinator:
     def _check_sound(self) -> None:
         if self._failure is not None:
             raise RunError(
-                f"this coordinator could not save its state ({self._failure}); restart it from its folder"
+                f"this coordinator failed in the middle of a step ({self._failure}); "
+                "restart it from its folder"
             )
 
     def _receive(self, statement: Statement, frame: Frame) -> None:
-        progress = self._progress
+        progress = self._state
         kind, sender, name = statement.kind, statement.sender, self.manifest.names[statement.sender]
         if kind == "stop":
             if 0 < len(frame.payload) <= MAX_MANIFEST_BYTES:
@@ -179,180 +194,39 @@ class ProtocolCoordinator:
         if not SETUP <= statement.round <= progress.round:
             raise Replay(f"a message of {name!r} belongs to a round that has not begun")
 
-        current = kind != "sync" and statement.round == progress.round
-        if current and kind == "close" and self.stage == self._first_stage and not self._inbox.statements:
+        if sender in progress.left_out:
+            return
+        is_current = statement.round == progress.round
+        if is_current and kind == "close" and self.stage == "upload" and not self._stage.replies:
             # The coordinator has no learner, so it is the clients who say that no sum is left.
             self._check_head(statement)
-            self._enter("close", list(self.manifest.everyone))
-        if current and kind != "sync" and STAGES.index(kind) > STAGES.index(self.stage):
+            self._enter("close")
+        stage = self._stage
+        if is_current and kind in STAGES[STAGES.index(stage.kind) + 1 :]:
             raise Replay(f"{name!r} sent a {kind} message in the {self.stage} stage")
-        awaited = (
-            current
-            and kind == self.stage
-            and sender in progress.asked
-            and sender not in self._inbox.statements
-        )
-        if awaited:
-            self._take(statement, frame)
-        self._log(statement.round, kind, sender, statement.raw + frame.header, frame.payload)
-        progress.positions[sender] = max(progress.positions[sender], statement.round)
-
-        if awaited and kind == "finish":
-            if len(progress.asked) == 1:
-                progress.done = True
-            self._enter("finish", self._waiting())
-        elif awaited and (
-            len(self._inbox.statements) == len(progress.asked)
-            or (kind in ("confirm", "reveal") and self.can_move_on)  # more of these would add nothing
-        ):
-            self._end_stage()
-
-    @property
-    def _first_stage(self) -> Stage:
-        return "keys" if self.manifest.rules.dropouts else "upload"
+        is_awaited = is_current and stage.asked.get(sender) == kind and sender not in stage.replies
+        if is_awaited:
+            self._check_head(statement)
+            stage.take(statement, frame)
+            stage.replies[sender] = statement
+        # Before the first round, the transcript holds just the messages that the run is built on.
+        if is_awaited or statement.round != SETUP:
+            self._run.log(statement.round, kind, sender, statement.raw + frame.header, frame.payload)
+        self._run.advance(sender, statement.round)
+        is_enough = kind == "finish" or (stage.ends_at_quorum and self.can_move_on)
+        if is_awaited and (is_enough or len(stage.replies) == len(stage.asked)):
+            self._enter(stage.end())
 
     def _waiting(self) -> list[int]:
-        return [index for index in self._progress.asked if index not in self._inbox.statements]
+        return [index for index in self._stage.asked if index not in self._stage.replies]
 
     def _check_head(self, statement: Statement) -> None:
-        if statement.kind != "hello" and statement.head != self._progress.head:
-            raise Fork(
-                f"{self.manifest.names[statement.sender]!r} has seen other sums than this coordinator's"
-            )
+        if statement.kind != "hello" and statement.head != self._state.head:
+            name = self.manifest.names[statement.sender]
+            raise Fork(f"{name!r} has seen other sums than this coordinator's")
 
-    def _take(self, statement: Statement, frame: Frame) -> None:
-        progress, inbox, scheme = self._progress, self._inbox, self.manifest.rules.scheme
-        name, peers = self.manifest.names[statement.sender], len(progress.asked) - 1
-        self._check_head(statement)
-        shape, vector, rest = None, 0, 0
-        if self.stage == "setup":
-            shape = keysum.shape(self.manifest)
-            vector, rest = shape.words * WORD.itemsize, peers * keysum.BOX_BYTES
-        elif self.stage == "keys":
-            rest = peers * recovery.BOX_BYTES
-        elif self.stage == "upload":
-            shape = Shape(*messages.validated(Declaration, frame.fields).shape)
-            vector = payload_bytes(shape, scheme)
-            if shape.words > messages.MAX_WORDS or bool(shape.wide) != bool(shape.limbs):
-                raise Malformed(f"{name!r} describes a sum of a size that is not allowed")
-            if inbox.statements and (statement.subject, shape) != (progress.layout, inbox.shape):
-                first = self.manifest.names[next(iter(inbox.statements))]
-                raise PlanMismatch(f"{name!r} and {first!r} describe different sums in round {self.round}")
-        elif self.stage in ("confirm", "reveal"):
-            if statement.subject != messages.survivors_digest(
-                progress.layout, progress.key_set, progress.asked
-            ):
-                raise Fork(f"{name!r} signed another list of survivors than this coordinator's")
-            rest = len(self._store["keys"]) // STATEMENT_BYTES * SHARE_BYTES if self.stage == "reveal" else 0
-        if len(frame.payload) != vector + rest:
-            raise Malformed(f"the {self.stage} message of {name!r} has the wrong size")
-
-        if shape is not None:
-            if inbox.tally is None:
-                encrypted = scheme == "ckks" and self.stage == "upload"
-                inbox.tally = EncryptedTally(shape) if encrypted else Tally(shape)
-                inbox.shape, progress.layout = shape, statement.subject
-            inbox.tally.add(frame.payload[:vector])
-        inbox.statements[statement.sender] = statement
-        inbox.payloads[statement.sender] = bytes(frame.payload[vector:])
-
-    def _end_stage(self) -> None:
-        progress, inbox, store, stage = self._progress, self._inbox, self._store, self.stage
-        present = sorted(inbox.statements)
-        statements = [inbox.statements[index] for index in present]
-        if stage in ("setup", "keys"):
-            self._deal_boxes(keysum.BOX_BYTES if stage == "setup" else recovery.BOX_BYTES, present)
-        if stage == "close":  # a quorum of each cohort is all that clients need to check
-            turns = range(self.manifest.rules.cohorts)
-            quorums = (
-                [i for i in self.manifest.cohort(t) if i in present][: self.manifest.quorum(t)] for t in turns
-            )
-            statements = [inbox.statements[index] for index in sorted(chain(*quorums))]
-        if stage in ("hello", "keys", "confirm", "close"):
-            store.put(stage, messages.joined(statements))
-
-        if stage == "hello":
-            progress.run = progress.head = messages.run_id(self.manifest, statements)
-            if self.manifest.rules.scheme == "ckks":
-                self._enter("setup", present)
-            else:
-                self._next_round()
-        elif stage == "keys":
-            progress.key_set = messages.key_set_digest(statements)
-            self._enter("upload", present)
-        elif inbox.tally and self.manifest.rules.dropouts:
-            store.put("masked sum", bytes(inbox.tally.payload()))
-            progress.shape = list(inbox.shape)
-            self._enter("confirm", present)
-        elif inbox.tally:
-            self._publish(inbox.tally.payload(), present, messages.joined(statements))
-        elif stage == "confirm":
-            self._enter("reveal", progress.asked)
-        elif stage == "reveal":
-            self._publish(self._unmasked(), progress.asked, store["confirm"])
-        else:
-            progress.done = stage == "finish"
-            self._enter("finish", self._waiting() if progress.done else list(self.manifest.everyone))
-
-    def _deal_boxes(self, size: int, present: list[int]) -> None:
-        """Each sender made a box for every other client that was asked, in the roster's order."""
-        for position, recipient in enumerate(self._progress.asked):
-            boxes = []
-            for sender in present:
-                if sender != recipient:
-                    start = size * (position - 1 if sender < recipient else position)
-                    boxes.append(self._inbox.payloads[sender][start : start + size])
-            self._store.put(f"boxes {recipient}", b"".join(boxes))
-
-    def _unmasked(self) -> Buffer:
-        progress = self._progress
-        tally = Tally(Shape(*progress.shape))
-        tally.add(self._store["masked sum"])
-        if self.manifest.rules.scheme == "mask":
-            offers = messages.read_statements(self._store["keys"], self.manifest)
-            context = messages.pad_context(
-                progress.run, progress.round, progress.head, progress.layout, progress.key_set
-            )
-            recovery.unmask(tally, offers, progress.asked, self._inbox.payloads, context)
-        self._store.delete("masked sum")
-        return tally.payload()
-
-    def _publish(self, payload: Buffer, contributors: list[int], statements: bytes) -> None:
-        progress = self._progress
-        total = Total(
-            round=progress.round,
-            contributors=tuple(contributors),
-            key_set=progress.key_set,
-            statements=statements,
-            payload=messages.sha256(payload),
-        )
-        header = messages.header(total.model_dump())
-        self._log(total.round, "total", COORDINATOR, header, payload)
-        self._store.put(f"total {total.round}", b"".join([header, payload]))
-        progress.head = messages.next_head(progress.head, total)
-        self._next_round()
-
-    def _next_round(self) -> None:
-        progress = self._progress
-        progress.round, progress.key_set = progress.round + 1, NOTHING
-        if progress.kept > PAYLOAD_BUDGET:
-            progress.sampling_from = min(progress.sampling_from, progress.round)
-        while progress.oldest < min(progress.positions):  # every client has absorbed it
-            self._store.delete(f"total {progress.oldest}")
-            progress.oldest += 1
-        self._enter(self._first_stage, list(self.manifest.cohort(progress.round)))
-
-    def _enter(self, stage: Stage, asked: list[int]) -> None:
+    def _enter(self, stage: StageName) -> None:
         """Commit before any request of the new stage exists, so that a restart asks the same again."""
-        self._progress.stage, self._progress.asked, self._inbox = stage, asked, _Inbox()
-        if self._store.durable:
-            self._store.put("progress", msgpack.packb(vars(self._progress)))
-            self._store.commit()
-
-    def _log(self, round: int, kind: str, sender: int, header: bytes, payload: Buffer) -> None:
-        rules, turn = self.manifest.rules, round // self.manifest.rules.cohorts
-        # The sample is of pairs of turns, 2^k and 2^k + 1, in which an audit can look for a reused mask.
-        sampled = turn.bit_count() == 1 or (turn - 1).bit_count() == 1
-        keep = rules.transcript == "all" or round < self._progress.sampling_from or sampled or not payload
-        if self._store.log(round, kind, sender, header, payload if keep else None) and keep:
-            self._progress.kept += len(payload)
+        self._state.stage = stage
+        self._stage = self._stages[stage](self._run)
+        self._run.commit()

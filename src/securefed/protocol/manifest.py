@@ -76,11 +76,20 @@ class Manifest:
         """The indices of the clients that contribute to `round`. Cohorts take turns."""
         return self.everyone[round % self.rules.cohorts :: self.rules.cohorts]
 
+    def among(self, clients: Iterable[int], round: int) -> list[int]:
+        """Those of the `clients` with these indices whose cohort contributes to `round`."""
+        cohort = self.cohort(round)
+        return [index for index in clients if index in cohort]
+
+    def turn(self, index: int, round: int) -> int:
+        """The first round after `round` to which the client at `index` contributes."""
+        return round + 1 + (index - round - 1) % self.rules.cohorts
+
     def quorum(self, round: int) -> int:
         """The least number of clients with which `round` may be summed."""
         return len(self.cohort(round)) - self.rules.dropouts
 
-    def can_close(self, clients: Iterable[int]) -> bool:
+    def has_quorums(self, clients: Iterable[int]) -> bool:
         """Whether the `clients` with these indices hold a quorum of every cohort."""
         present = set(clients)
         turns = range(self.rules.cohorts)

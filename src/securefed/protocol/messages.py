@@ -14,24 +14,25 @@ from cryptography.exceptions import InvalidSignature
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from securefed.crypto.identity import Identity
-from securefed.crypto.keys import digest
+from securefed.crypto.keys import checksum, digest
 from securefed.crypto.ring import Buffer
 from securefed.protocol.manifest import MAX_CLIENTS, Manifest
 from securefed.protocol.refusals import Forgery, Malformed, UnknownClient
 
-MAGIC, VERSION = b"SFED", 1
+MAGIC, VERSION = b"SFED", 2
 SETUP = -1  # the round before the first
 NOTHING = bytes(32)
 MAX_WORDS = 2**26
 MAX_SEGMENTS = 4096
-MAX_FIELD_BYTES = 2**19
+MAX_FIELD_BYTES = 2**21
 CATCH_UP_BYTES = 2**24  # of missed totals in one request, beyond the first
 
 # A stage is named after the reply that the coordinator waits for. They are listed in their order.
-Stage = Literal["hello", "setup", "keys", "upload", "confirm", "reveal", "close", "finish"]
-Kind = Stage | Literal["sync", "stop"]
-STAGES: tuple[Stage, ...] = get_args(Stage)
-KINDS: tuple[Kind, ...] = (*STAGES, "sync", "stop")
+StageName = Literal["hello", "setup", "group", "upload", "confirm", "reveal", "close", "finish"]
+Ask = StageName | Literal["keys", "sync"]
+Kind = Ask | Literal["stop"]
+STAGES: tuple[StageName, ...] = get_args(StageName)
+KINDS: tuple[Kind, ...] = (*STAGES, "keys", "sync", "stop")
 _KINDS = {kind.encode().ljust(7, b"\0"): kind for kind in KINDS}
 
 _FRAME = struct.Struct(">4sBI")
@@ -39,6 +40,9 @@ _SIGNED = struct.Struct(">4sB7si32s32s32s32s32s")
 STATEMENT_BYTES = _SIGNED.size + 64
 
 Fields = dict[str, Any]
+FieldClass = Literal[
+    "public", "public key", "sealed", "share", "masked", "ciphertext", "aggregate", "readable", "unknown"
+]
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Round = Annotated[int, Field(ge=SETUP, le=2**31 - 1)]
 
@@ -47,7 +51,7 @@ class Statement(NamedTuple):
     """What a client signs in each reply.
 
     Args:
-        kind: the stage that the reply belongs to, or "sync" or "stop".
+        kind: the stage that the reply belongs to, or "keys", "sync" or "stop".
         round: the number of sums before it, or `SETUP`.
         sender: the client's index in the roster.
         run: the run id. In a hello it is the manifest's digest.
@@ -87,18 +91,29 @@ class Request(Strict):
     The payload is the manifest in a hello, and otherwise frames of the sizes in `totals`.
     """
 
-    ask: Stage | Literal["sync"]
+    ask: Ask
     run: bytes
     round: Round
-    hellos: bytes = b""
     totals: tuple[Count, ...] = ()
+    # Until the client has reached the first round
+    hellos: bytes = b""
+    public_keys: bytes = b""
+    setups: bytes = b""
+    capsules: bytes = b""
+    dealers: tuple[Count, ...] = ()
+    seeds: bytes = b""
+    # With dropout recovery, and at the end
+    offered: tuple[Count, ...] = ()
+    survivors: tuple[Count, ...] = ()
     statements: bytes = b""
     sealed: bytes = b""
-    survivors: tuple[Count, ...] = ()
 
 
 class Total(Strict):
-    """The fields before a sum, with the `statements` that vouch for it. `payload` is the sum's hash."""
+    """The fields before a sum, with the `statements` that vouch for it. `payload` is the sum's hash.
+
+    With dropout recovery, `key_set` lists the clients that masked against each other.
+    """
 
     round: Round
     contributors: tuple[Count, ...]
@@ -112,19 +127,32 @@ def sha256(content: Buffer) -> bytes:
     return hashlib.sha256(content).digest()
 
 
-def header(fields: Fields) -> bytes:
-    """The bytes of a frame with these `fields`, up to its payload."""
+def payload_hash(payload: Buffer, header: bytes) -> bytes:
+    """The hash of a `payload`, in the version of the protocol that its frame's `header` has."""
+    return sha256(payload) if version_of(header) == 1 else checksum(payload)
+
+
+def version_of(message: bytes) -> int:
+    """The version of the protocol that a frame or a statement says it has."""
+    return int.from_bytes(message[len(MAGIC) : len(MAGIC) + 1])
+
+
+def header(fields: Fields, version: int = VERSION) -> bytes:
+    """The bytes of a frame with these `fields`, up to its payload, in this `version` of the protocol."""
     packed: bytes = msgpack.packb(fields)
-    return _FRAME.pack(MAGIC, VERSION, len(packed)) + packed
+    return _FRAME.pack(MAGIC, version, len(packed)) + packed
 
 
-def read_frame(message: Buffer) -> Frame:
-    """Decode a frame without copying its payload. Raises `Malformed` if `message` is not one."""
+def read_frame(message: Buffer, *, stored: bool = False) -> Frame:
+    """Decode a frame without copying its payload. Raises `Malformed` if `message` is not one.
+
+    A `stored` frame, which comes from a record and not from a peer, may be of an earlier version.
+    """
     view = memoryview(message)
     if len(view) < _FRAME.size:
         raise Malformed("a message is cut short")
     magic, version, size = _FRAME.unpack_from(view)
-    _check_version(magic, version)
+    _check_version(magic, version, stored)
     if size > MAX_FIELD_BYTES:
         raise Malformed(f"a message's fields exceed {MAX_FIELD_BYTES:,} bytes")
     end = _FRAME.size + size
@@ -165,19 +193,19 @@ def sign_reply(
 
     `Statement` defines the other arguments.
     """
-    body = header({**fields, "payload": sha256(payload)})
+    body = header({**fields, "payload": checksum(payload)})
     signed = _SIGNED.pack(
         MAGIC, VERSION, kind.encode(), round, identity.public.key, run, head, subject, sha256(body)
     )
     return signed + identity.sign(signed), body
 
 
-def read_statement(raw: bytes, manifest: Manifest) -> Statement:
-    """Decode a statement from a member of the roster, without checking its signature."""
+def read_statement(raw: bytes, manifest: Manifest, *, stored: bool = False) -> Statement:
+    """Decode a member's statement without checking its signature. `stored` is as for a frame."""
     if len(raw) != STATEMENT_BYTES:
         raise Malformed("a signed statement is cut short")
     magic, version, kind, round, key, run, head, subject, body = _SIGNED.unpack_from(raw)
-    _check_version(magic, version)
+    _check_version(magic, version, stored)
     if kind not in _KINDS:
         raise Malformed("a signed statement is of no known kind")
     if key not in manifest.indices:
@@ -206,7 +234,7 @@ def check_body(statement: Statement, frame: Frame, *, with_payload: bool = True)
     Pass `with_payload=False` for a frame whose payload was not kept.
     """
     if sha256(frame.header) != statement.body or (
-        with_payload and sha256(frame.payload) != frame.fields.get("payload")
+        with_payload and payload_hash(frame.payload, frame.header) != frame.fields.get("payload")
     ):
         raise Forgery(f"a {statement.kind} message is not the one that its sender signed")
 
@@ -226,12 +254,19 @@ def joined(statements: Iterable[Statement]) -> bytes:
     return b"".join(statement.raw for statement in statements)
 
 
-def run_id(manifest: Manifest, hellos: Sequence[Statement]) -> bytes:
-    """The id of the run that all clients' `hellos` begin. It is also the first head of the chain.
+def run_id(manifest: Manifest, hellos: Iterable[Statement]) -> bytes:
+    """The id of the run that these `hellos` begin. Each holds its sender's nonce and the hash of its keys."""
+    return digest("run", manifest.digest, joined(hellos))
 
-    A hello's head is its sender's nonce, and its subject the sender's key.
-    """
-    return digest("run", manifest.digest, *(hello.head + hello.subject for hello in hellos))
+
+def roll_digest(run: bytes, setups: Iterable[Statement]) -> bytes:
+    """A digest of who has signed the id of this `run`, in `setups`, and of the capsules that they sent."""
+    return digest("roll", run, joined(setups))
+
+
+def first_head(roll: bytes, dealers: Iterable[int]) -> bytes:
+    """The head of the chain before any sum, given the `roll` and the `dealers` of the group key."""
+    return digest("start", roll, *dealers)
 
 
 def next_head(head: bytes, total: Total) -> bytes:
@@ -239,23 +274,21 @@ def next_head(head: bytes, total: Total) -> bytes:
     return digest("chain", head, total.round, total.payload, *total.contributors)
 
 
-def key_set_digest(keys: Iterable[Statement]) -> bytes:
-    """A digest of the mask keys that clients offered for one round, and of who offered them."""
-    return digest("key set", *(part for key in keys for part in (key.sender, key.subject)))
-
-
 def survivors_digest(layout: bytes, key_set: bytes, survivors: Sequence[int]) -> bytes:
-    """What clients sign to confirm a round: its `layout` and `key_set` digests, and who uploaded."""
+    """What clients sign to confirm a round: its `layout`'s digest, its `key_set` and who uploaded."""
     return digest("survivors", layout, key_set, *survivors)
 
 
-def pad_context(run: bytes, round: int, head: bytes, layout: bytes, key_set: bytes = NOTHING) -> bytes:
-    """What a round's masks or polynomials are bound to. Clients that differ in any of it add up to noise."""
-    return digest("pad", run, round, head, layout, key_set)
+def round_context(run: bytes, round: int, head: bytes, layout: bytes) -> bytes:
+    """What a round's masks, pads and tags are bound to. Clients that differ in any of it add up to noise."""
+    return digest("round", run, round, head, layout)
 
 
-def _check_version(magic: bytes, version: int) -> None:
+def _check_version(magic: bytes, version: int, stored: bool) -> None:
     if magic != MAGIC:
         raise Malformed("the bytes are not a securefed message")
-    if version != VERSION:
-        raise Malformed(f"a message has version {version}, and this securefed reads version {VERSION}")
+    if version != VERSION and not (stored and version == 1):
+        raise Malformed(
+            f"a message has version {version}, and this securefed speaks version {VERSION}: "
+            "all parties need the same release"
+        )

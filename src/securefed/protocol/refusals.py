@@ -2,6 +2,8 @@
 
 from securefed.errors import RunError
 
+OUTDATED = "this run began under an earlier release, whose protocol is no longer spoken, and cannot go on"
+
 
 class Refusal(RunError):
     """A message was refused, and nothing was released in answer to it."""
@@ -56,7 +58,15 @@ class SetBack(Ended):
 
 
 class BadSum(Ended):
-    """An encrypted sum could not be used. More detail would make the client a decryption oracle."""
+    """A sum does not bear its tag: the coordinator has altered it, or a client has broken the protocol."""
+
+
+class Outdated(Ended):
+    """The run was paused under an earlier version of the protocol."""
+
+
+class LeftOut(Ended):
+    """The run has begun without this client."""
 
 
 class OutOfRange(Ended):

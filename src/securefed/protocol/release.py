@@ -9,14 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field
 
-from securefed.crypto import ckks
 from securefed.crypto.fixedpoint import Layout, choose_grid
 from securefed.crypto.keys import digest
-from securefed.crypto.ring import WORD, Shape, Tally
+from securefed.crypto.ring import Shape, Tally
 from securefed.dp.events import Gaussian
 from securefed.dp.noise import ROUNDING, Noise, largest_step, share_deviation
 from securefed.errors import InputError, RunError
-from securefed.protocol.aggregation import Scheme
 from securefed.protocol.learner import Query, Vector
 from securefed.protocol.messages import MAX_SEGMENTS, MAX_WORDS, Count, Fields, Strict
 from securefed.protocol.refusals import OutOfRange
@@ -34,10 +32,15 @@ class Declaration(Strict):
 
     label: str = Field(max_length=MAX_LABEL)
     shape: tuple[Count, Count, Annotated[int, Field(ge=0, le=MAX_LIMBS)]]
-    grids: tuple[tuple[Count, int, Count], ...] | None
+    grids: tuple[tuple[Count, Annotated[int, Field(ge=-1000, le=1000)], Count], ...] | None
     charge: tuple[Size, Size, Count] | None
     clip: Size | None
     shares: Count
+
+    @property
+    def vector_shape(self) -> Shape:
+        """The declared shape."""
+        return Shape(*self.shape)
 
     @property
     def event(self) -> Gaussian | None:
@@ -66,22 +69,25 @@ class Release:
         numbers = (number for grid in self.layout.grids for number in grid)
         return digest("layout", self.query.label.encode(), self.shares, *numbers)
 
-    def declaration(self, scheme: Scheme) -> Fields:
-        """The fields of a `Declaration`, for an upload under this `scheme`."""
+    def declaration(self, *, is_blind: bool) -> Fields:
+        """The fields of a `Declaration`, for a coordinator that `is_blind` to the sums or is not."""
         query = self.query
         noise, rate, steps = astuple(query.charge) if query.charge else (0, 0, 0)
         return {
             "label": query.label,
             "shape": self.layout.shape,
-            # A grid may follow from earlier sums, which ckks keeps from the coordinator.
-            "grids": None if scheme == "ckks" else self.layout.grids,
+            # A grid may follow from earlier sums, and would then tell of them.
+            "grids": None if is_blind else self.layout.grids,
             "charge": (float(noise), float(rate), int(steps)) if query.charge else None,
             "clip": None if query.clip is None else float(query.clip),
             "shares": self.shares,
         }
 
-    def quantise(self, vector: NDArray[np.floating], noise: Noise) -> tuple[Tally, int]:
-        """The vector on its grids with its noise, and how many values had to be forced into range."""
+    def quantise(self, vector: NDArray[np.floating], noise: Noise, tag_bytes: int = 0) -> tuple[Tally, int]:
+        """The `vector` on its grids with its `noise`, and how many values had to be forced into range.
+
+        The tally has room for a tag of `tag_bytes`.
+        """
         query, forced, start = self.query, 0, 0
         if vector.shape != (query.length,):
             raise RunError(f"{query.label}: the learner gave shape {vector.shape}, not ({query.length},)")
@@ -98,9 +104,12 @@ class Release:
             within = np.clip(np.nan_to_num(vector[part], posinf=0, neginf=0), -bound, bound)
             forced += int(np.count_nonzero(within != values))
             vector[part] = within
-        grids = self.layout.grids if self.deviation else ()
-        draws = [noise.integers(grid.length, self.deviation / 2.0**grid.exponent) for grid in grids]
-        return self.layout.encode(vector, draws), forced
+        tally, grids = self.layout.encode(vector, tag_bytes), self.layout.grids
+        if self.deviation:
+            noise.prepare(tally.payload())
+            draws = (noise.integers(grid.length, self.deviation / 2.0**grid.exponent) for grid in grids)
+            self.layout.shift(tally, draws)
+        return tally, forced
 
     def total(self, tally: Tally) -> Vector:
         """The vector that a summed `tally` stands for, projected onto the ball of the `radius`."""
@@ -135,10 +144,3 @@ def plan_release(query: Query, clients: int, honest: int) -> Release:
     if layout.shape.words > MAX_WORDS:
         raise InputError(f"{query.label}: a sum holds at most {MAX_WORDS:,} words of 32 bits")
     return Release(query, layout, shares, deviation, radius)
-
-
-def payload_bytes(shape: Shape, scheme: Scheme) -> int:
-    """The size in bytes of an upload's payload under this `scheme`, which is also that of the sum's."""
-    if scheme == "ckks":
-        return ckks.coefficients(shape) * ckks.COEFFICIENT_BYTES
-    return shape.words * WORD.itemsize

@@ -3,163 +3,117 @@
 from collections.abc import Callable
 from functools import lru_cache
 
-from securefed.crypto import ckks, keys, masking
-from securefed.crypto.masking import Mask
-from securefed.crypto.ring import WORD, Buffer, Tally
+from securefed.crypto import keys
+from securefed.crypto.ring import Buffer
 from securefed.dp.noise import Noise
-from securefed.protocol import keysum, messages
-from securefed.protocol.keysum import Keyring
+from securefed.protocol import messages
 from securefed.protocol.learner import Learner, Query
-from securefed.protocol.messages import NOTHING, SETUP, Total
-from securefed.protocol.refusals import BadSum, Forgery, Fork, Malformed, Replay, SecondUpload
-from securefed.protocol.release import Release, payload_bytes, plan_release
+from securefed.protocol.messages import NOTHING, Total
+from securefed.protocol.refusals import Forgery, Fork, Malformed, Replay, SecondUpload
+from securefed.protocol.release import Release, plan_release
+from securefed.protocol.schemes import Scheme
 from securefed.protocol.session import Session
 
 
 class Replica:
     """Hides the vectors of a client's `learner`, and checks and opens each total before the learner sees it.
 
-    `keyring` is for ckks only. The attribute `release` describes the coming sum, and is None after the last.
+    The attribute `release` describes the coming sum, and is None after the last. The other arguments are
+    those of the client.
     """
 
     def __init__(
         self,
         session: Session,
+        scheme: Scheme,
         learner: Learner,
-        keyring: Keyring | None,
         noise: Noise,
+        bind: Callable[[bytes], None] | None,
         on_round: Callable[[int, Query], None] | None,
     ) -> None:
-        self.learner, self.keyring = learner, keyring
+        self.learner = learner
         self.forced = 0
         self.changed = False  # since the learner was last saved
-        self._session, self._noise, self._on_round = session, noise, on_round
+        self._session, self._scheme, self._noise = session, scheme, noise
+        self._bind, self._on_round = bind, on_round
         self._rules = session.manifest.rules
         self._plan = lru_cache(maxsize=64)(plan_release)
         self.release = self._describe(max(session.memory.round, 0))
 
     @property
     def layout(self) -> bytes:
-        """The digest of the coming sum's layout. Under ckks it is keyed, since it may follow from sums."""
+        """The digest of the coming sum's layout. It is keyed, since a layout may follow from earlier sums."""
         assert self.release
-        if self.keyring:
-            return keys.digest(
-                "keyed layout", self.keyring.group_key, self._session.memory.round, self.release.digest
-            )
-        return self.release.digest
+        memory = self._session.memory
+        return keys.derive(memory.group_key, b"layout" + memory.round.to_bytes(4) + self.release.digest)
 
     @property
     def total_bytes(self) -> int:
         """The size in bytes of the next total's payload."""
-        if self.keyring and self._session.memory.round == SETUP:
-            return keysum.shape(self._session.manifest).words * WORD.itemsize
-        return payload_bytes(self.release.layout.shape, self._rules.scheme) if self.release else 0
+        return self._scheme.total_bytes(self.release.layout.shape) if self.release else 0
 
-    def standing_masks(self) -> list[Mask]:
-        """The masks of a round without dropouts, from the secrets that pairs share for the whole run."""
-        assert self.release
-        if self._rules.scheme == "plain" or (self.keyring and not self.release.layout.shape.wide):
-            return []
-        session = self._session
-        cohort = session.manifest.cohort(session.memory.round)
-        secrets = {peer: session.pair_secrets[peer] for peer in cohort if peer != session.index}
-        return masking.pairwise(session.index, secrets, session.pad_context(self.layout))
+    def contribute(self) -> Buffer:
+        """The learner's vector for this round: rounded, noised and hidden.
 
-    def contribute(self, masks: list[Mask]) -> Buffer:
-        """The payload of this round's upload: the learner's vector, rounded, noised and hidden by `masks`."""
+        Every random choice follows from stored secrets. A client whose disk was restored thus makes the
+        same upload again, where a fresh one would show its difference from the first.
+        """
         assert self.release
-        self.changed = True
-        tally, forced = self.release.quantise(self.learner.contribute(), self._noise)
+        session, layout, shape = self._session, self.layout, self.release.layout.shape
+        context, self.changed = session.round_context(layout), True
+        self.bind(session.round_key(b"learner", context), session.round_key(b"noise", context))
+        vector = self.learner.contribute()
+        tally, forced = self.release.quantise(vector, self._noise, self._scheme.tag_bytes(shape))
         self.forced += forced
-        if self.keyring:
-            # Masks on the wide values keep the carries between their half words out of the sum.
-            masking.apply(tally, masks, wide_only=True)
-            return ckks.encrypt(tally, self.keyring.own, self._session.pad_context(self.layout))
-        if self._rules.scheme == "mask":
-            masking.apply(tally, masks)
-        return tally.payload()
+        return self._scheme.hide(session, tally, layout)
 
-    def absorb(
-        self, message: Buffer, sealed: bytes, commit: Callable[[], None], *, has_uploaded: bool
-    ) -> None:
+    def bind(self, learner_key: bytes, noise_key: bytes) -> None:
+        """Make the learner's random choices and the upload's noise follow from these two keys."""
+        self._noise.bind(noise_key)
+        if self._bind:
+            self._bind(learner_key)
+
+    def absorb(self, message: Buffer, commit: Callable[[], None], own_upload: bytes | None) -> None:
         """Check the total in `message` and move on to the next round. One that was absorbed is passed over.
 
-        `sealed` holds the peers' seeds for the sum of ckks keys. `commit` saves the client's state before the
-        total is used. `has_uploaded` says whether the client has made this round's upload.
+        `commit` saves the client's state before the total is used. `own_upload` is the statement of this
+        round's upload, if the client has made one.
         """
-        session, memory = self._session, self._session.memory
+        session, memory, release = self._session, self._session.memory, self.release
         frame = messages.read_frame(message)
         total = messages.validated(Total, frame.fields)
         if total.round > memory.round:
             raise Replay(f"shown the sum of round {total.round} in round {memory.round}")
         if total.round < memory.round:
-            if (
-                total.round == memory.round - 1
-                and messages.next_head(memory.previous_head, total) != memory.head
-            ):
-                if has_uploaded:
+            is_last = 0 <= total.round == memory.round - 1
+            if is_last and messages.next_head(memory.previous_head, total) != memory.head:
+                if own_upload:
                     raise SecondUpload(
                         f"asked for a second upload in round {memory.round}, after another sum"
                     )
                 raise Fork(f"shown two different sums of round {total.round}")
             return
-        if len(frame.payload) != self.total_bytes or (self.release is None and total.round != SETUP):
+        if release is None or len(frame.payload) != self.total_bytes:
             raise Malformed(f"the sum of round {total.round} does not have the size that the plan gives it")
-        if messages.sha256(frame.payload) != total.payload:
+        if keys.checksum(frame.payload) != total.payload:
             raise Forgery(f"the sum of round {total.round} does not match its hash")
+        layout, head = self.layout, messages.next_head(memory.head, total)
+        self._scheme.check_vouchers(session, total, layout, own_upload)
 
-        release, head = self.release, messages.next_head(memory.head, total)
-        if total.round == SETUP:
-            assert self.keyring
-            everyone = session.manifest.everyone
-            offers = session.check(total.statements, "setup", everyone, len(everyone))
-            self.keyring.open(session, offers, frame.payload, sealed)
-        else:
-            self._check_vouchers(total)
-            # What follows depends on secrets. Were a crash or an error to undo it without a trace, the
-            # coordinator could try one forged sum after another and watch which of them fail.
-            if memory.next_head not in (NOTHING, head):
-                raise Fork(f"shown two different sums of round {total.round}")
-            memory.next_head = head
-            commit()
-            self._learn(frame.payload)
+        # What follows depends on secrets. Were a crash or an error to undo it without a trace, the
+        # coordinator could try one forged sum after another and watch which of them fail.
+        if memory.next_head not in (NOTHING, head):
+            raise Fork(f"shown two different sums of round {total.round}")
+        memory.next_head = head
+        commit()
+        tally = self._scheme.open(session, release.layout.shape, frame.payload, layout, total.contributors)
+        self.changed = True
+        self.learner.absorb(release.total(tally))
+        self.release = self._describe(memory.round + 1)
         memory.largest_total = max(memory.largest_total, len(frame.payload))
         session.next_round(head)
-        if self._on_round and release and total.round != SETUP:
+        if self._on_round:
             self._on_round(total.round, release.query)
-
-    def _check_vouchers(self, total: Total) -> None:
-        session, memory = self._session, self._session.memory
-        cohort, quorum = session.manifest.cohort(total.round), session.manifest.quorum(total.round)
-        if not self._rules.dropouts:
-            session.check(total.statements, "upload", cohort, quorum, self.layout)
-            if total.contributors != tuple(cohort):
-                raise Malformed(f"the sum of round {total.round} lists other clients than its cohort")
-            return
-        subject = messages.survivors_digest(self.layout, total.key_set, total.contributors)
-        session.check(
-            total.statements, "confirm", set(total.contributors).intersection(cohort), quorum, subject
-        )
-        if memory.survivors not in ((), total.contributors):
-            raise Fork(f"the sum of round {total.round} lists other survivors than this client signed")
-
-    def _learn(self, payload: Buffer) -> None:
-        assert self.release
-        layout, session = self.release.layout, self._session
-        self.changed = True
-        try:
-            if self.keyring:
-                key = self.keyring.summed(session.memory.round)
-                tally = ckks.decrypt(layout.shape, payload, key, session.pad_context(self.layout))
-            else:
-                tally = Tally.read(layout.shape, payload)
-            self.learner.absorb(self.release.total(tally))
-            self.release = self._describe(session.memory.round + 1)
-        except Exception as error:
-            if self.keyring:
-                # A second chance after any failure here would let the coordinator probe the decryption.
-                raise BadSum("an encrypted sum could not be used, which ends this run") from error
-            raise
 
     def _describe(self, round: int) -> Release | None:
         query, manifest, rules = self.learner.describe(), self._session.manifest, self._rules

@@ -1,17 +1,16 @@
 """What a client knows of a run, and the checks that it puts its peers' statements through."""
 
-from collections.abc import Collection
+import secrets
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Self
 
 from cryptography.exceptions import InvalidTag
 
-from securefed.crypto import keys
-from securefed.crypto.keys import ExchangeKey
+from securefed.crypto import hybrid, keys
 from securefed.protocol import messages
 from securefed.protocol.manifest import Manifest
-from securefed.protocol.messages import NOTHING, SETUP, Kind, Statement
+from securefed.protocol.messages import NOTHING, SETUP, VERSION, Kind, Statement
 from securefed.protocol.refusals import Forgery, Fork, Malformed, Replay, TooFewClients
 
 
@@ -20,9 +19,11 @@ class Memory:
     """All that a client must remember across a restart, apart from its learner and its replies."""
 
     index: int
+    version: int = VERSION  # of the protocol
     nonce: bytes = field(default_factory=keys.new_secret)
-    exchange_key: bytes = field(default_factory=keys.new_secret)
     run: bytes = NOTHING
+    members: tuple[int, ...] = ()  # those who signed the run id
+    roll: bytes = NOTHING  # a digest of their signatures
     round: int = SETUP
     head: bytes = NOTHING
     previous_head: bytes = NOTHING
@@ -31,73 +32,90 @@ class Memory:
     finished: bool = False
     ended: tuple[str, str] | None = None  # the refusal's name and text
 
+    secret: bytes = field(
+        default_factory=keys.new_secret
+    )  # which gives its offers and its part of the group key
+    round_secret: bytes = field(default_factory=keys.new_secret)  # which gives a round's noise and sample
+    pair_secrets: dict[int, bytes] = field(default_factory=dict)  # with each member, and one with itself
+    group_key: bytes = b""  # known to the members and not to the coordinator
+
+    # Until the pairs have their secrets
+    key_seed: bytes = field(default_factory=lambda: secrets.token_bytes(hybrid.SEED_BYTES))
+    curve_keys: dict[int, bytes] = field(default_factory=dict)  # of all who said hello
+
     # This round's, with dropout recovery
-    mask_key: bytes = b""
-    self_seed: bytes = b""
-    key_set: bytes = NOTHING
-    held_shares: dict[int, bytes] = field(default_factory=dict)
+    offered: tuple[int, ...] = ()
     survivors: tuple[int, ...] = ()
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> Self:
-        """The memory whose fields were `saved`, in any format."""
-        if "place" in saved:  # the index's name in format 1
-            saved["index"] = saved.pop("place")
-        return cls(**saved)
+        """The memory whose fields were `saved`. One of protocol 1 keeps what it takes to end its run."""
+        if "version" in saved:
+            return cls(**saved)
+        kept = {name: saved[name] for name in ("nonce", "run", "round", "finished", "ended")}
+        return cls(
+            saved["place" if "place" in saved else "index"], version=1, secret=saved["exchange_key"], **kept
+        )
 
 
 class Session:
-    """A client's keys and position in a run. `hellos` are those of all clients, or empty until it joins."""
+    """A client's keys and position in a run."""
 
-    def __init__(self, manifest: Manifest, memory: Memory, hellos: bytes) -> None:
+    def __init__(self, manifest: Manifest, memory: Memory) -> None:
         self.manifest = manifest
         self.memory = memory
         self.index = memory.index
-        self.hellos = hellos
         self.verified: set[bytes] = set()  # statements of this round that need no second check
 
-    @cached_property
-    def exchange_key(self) -> ExchangeKey:
-        """This client's X25519 key for the whole run."""
-        return ExchangeKey(self.memory.exchange_key, self.index)
+    def cohort(self, round: int) -> list[int]:
+        """The indices of the members that contribute to `round`."""
+        return self.manifest.among(self.memory.members, round)
 
-    @cached_property
-    def pair_secrets(self) -> dict[int, bytes]:
-        """The secret shared with each peer for the whole run. None of them is ever revealed."""
-        hellos = messages.read_statements(self.hellos, self.manifest)
-        return self.agree(self.exchange_key, hellos, self.memory.run)
+    def peers(self, indices: Iterable[int]) -> dict[int, bytes]:
+        """The secret shared with each of these members, apart from this client. None is ever revealed."""
+        return {index: self.memory.pair_secrets[index] for index in indices if index != self.index}
 
-    def join(self, hellos: bytes) -> None:
-        """Check that all clients signed `hellos` and that this client's is fresh, and take their run id."""
-        manifest, memory = self.manifest, self.memory
-        signed = self._verify(hellos, "hello", manifest.digest, manifest.everyone, len(manifest.names))
-        if (signed[self.index].head, signed[self.index].subject) != (memory.nonce, self.exchange_key.public):
-            raise Replay("the coordinator shows this client's hello from another run")
-        run = messages.run_id(manifest, signed)
-        self.pair_secrets = self.agree(self.exchange_key, signed, run)
-        self.hellos, memory.run, memory.head = hellos, run, run
+    def own_key(self, label: str, *parts: bytes | int) -> bytes:
+        """A key that only this client knows, for the one use that `label` and `parts` name."""
+        return keys.derive(self.memory.secret, keys.digest(label, self.memory.run, self.memory.roll, *parts))
 
-    def agree(self, key: ExchangeKey, offers: list[Statement], run: bytes) -> dict[int, bytes]:
-        """The secret that `key` shares in this `run` with each peer's key in `offers`, by index."""
+    def round_key(self, label: bytes, context: bytes) -> bytes:
+        """A key for this round's random choices of the kind `label`, which later state does not give away."""
+        return keys.derive(self.memory.round_secret, label + context)
+
+    def round_context(self, layout: bytes) -> bytes:
+        """What this round's pads, tags and noise are bound to, given the digest of the sum's `layout`."""
+        return messages.round_context(self.memory.run, self.memory.round, self.memory.head, layout)
+
+    def seal(self, recipients: Iterable[int], purpose: bytes, contents: Iterable[bytes]) -> bytes:
+        """One box for each of the `recipients`, with its entry of `contents`. A `purpose` serves once."""
+        context = purpose + self.index.to_bytes(4)
+        pairs = zip(recipients, contents, strict=True)
+        return b"".join(keys.seal(self.memory.pair_secrets[to], context, content) for to, content in pairs)
+
+    def unseal(self, sender: int, purpose: bytes, box: bytes, secret: bytes | None = None) -> bytes:
+        """Open a `box` from `sender`, under their pair's `secret`. Raises `Forgery` if it was altered."""
         try:
-            peers = (offer for offer in offers if offer.sender != self.index)
-            return {peer.sender: key.agree(peer.sender, peer.subject, run) for peer in peers}
-        except ValueError:
-            raise Malformed("a client has signed a key that cannot be used") from None
+            return keys.unseal(secret or self.memory.pair_secrets[sender], purpose + sender.to_bytes(4), box)
+        except InvalidTag:
+            name = self.manifest.names[sender]
+            raise Forgery(f"what {name!r} sealed for this client has been altered") from None
 
     def check(
         self,
         statements: bytes,
         kind: Kind,
         members: Collection[int],
-        least: int,
+        least: int = 0,
         subject: bytes | None = None,
     ) -> list[Statement]:
         """Decode and verify `statements` of this `kind` and round, by at least `least` of `members`.
 
         Each sender must have seen the same sums as this client, and signed `subject` if that is given.
         """
-        signed = self._verify(statements, kind, self.memory.run, members, least)
+        signed = self.verify(statements, kind, self.memory.run, members)
+        if len(signed) < least:
+            raise TooFewClients(f"only {len(signed)} clients signed a {kind} message, and {least} must")
         for statement in signed:
             name = self.manifest.names[statement.sender]
             if statement.head != self.memory.head:
@@ -107,53 +125,12 @@ class Session:
                 raise Fork(f"{name!r} signed {what}another description of round {statement.round}")
         return signed
 
-    def seal(self, recipient: int, subject: bytes, content: bytes) -> bytes:
-        """Encrypt `content` for the peer at index `recipient`, bound to this round and to `subject`."""
-        return keys.seal(self.pair_secrets[recipient], self._box(self.index, subject), content)
-
-    def unseal(self, sender: Statement, box: bytes) -> bytes:
-        """Open the `box` that came with the statement `sender`. Raises `Forgery` if it was altered."""
-        try:
-            return keys.unseal(
-                self.pair_secrets[sender.sender], self._box(sender.sender, sender.subject), box
-            )
-        except InvalidTag:
-            name = self.manifest.names[sender.sender]
-            raise Forgery(f"what {name!r} sealed for this client has been altered") from None
-
-    def pad_context(self, layout: bytes) -> bytes:
-        """What this round's masks are bound to, given the digest of the sum's `layout`."""
-        memory = self.memory
-        return messages.pad_context(memory.run, memory.round, memory.head, layout, memory.key_set)
-
-    def next_round(self, head: bytes) -> None:
-        """Move on to the next round, with `head` as the chain's head, and erase this round's keys."""
-        memory = self.memory
-        memory.round, memory.previous_head, memory.head = memory.round + 1, memory.head, head
-        memory.next_head, memory.key_set, memory.survivors = NOTHING, NOTHING, ()
-        self._erase_round_keys()
-        self.verified.clear()
-
-    def erase_keys(self) -> None:
-        """Forget every secret of the run."""
-        self.memory.exchange_key = b""
-        self._erase_round_keys()
-        for cached in ("exchange_key", "pair_secrets"):
-            vars(self).pop(cached, None)
-
-    def _erase_round_keys(self) -> None:
-        self.memory.mask_key, self.memory.self_seed, self.memory.held_shares = b"", b"", {}
-
-    def _box(self, sender: int, subject: bytes) -> bytes:
-        return keys.digest("box", self.memory.run, self.memory.round, self.memory.head, sender, subject)
-
-    def _verify(
-        self, statements: bytes, kind: Kind, run: bytes, members: Collection[int], least: int
-    ) -> list[Statement]:
-        signed, last = messages.read_statements(statements, self.manifest), -1
+    def verify(self, statements: bytes, kind: Kind, run: bytes, members: Collection[int]) -> list[Statement]:
+        """Decode `statements`, which `members` must have signed for this `kind`, `run` and round."""
+        signed, last, allowed = messages.read_statements(statements, self.manifest), -1, set(members)
         for statement in signed:
             name = self.manifest.names[statement.sender]
-            if statement.sender <= last or statement.sender not in members:
+            if statement.sender <= last or statement.sender not in allowed:
                 raise Malformed(f"{name!r} is listed twice, out of order or out of turn")
             last = statement.sender
             if statement.raw not in self.verified:
@@ -161,6 +138,29 @@ class Session:
             if (statement.kind, statement.run, statement.round) != (kind, run, self.memory.round):
                 raise Replay(f"a message of {name!r} belongs to another run, round or stage")
             self.verified.add(statement.raw)
-        if len(signed) < least:
-            raise TooFewClients(f"only {len(signed)} clients signed a {kind} message, and {least} must")
         return signed
+
+    def check_quorums(self, senders: Iterable[int], kind: Kind) -> None:
+        """Raise `TooFewClients` unless these `senders` of a `kind` of message hold every cohort's quorum."""
+        if not self.manifest.has_quorums(senders):
+            raise TooFewClients(f"too few clients have sent a {kind} message")
+
+    def next_round(self, head: bytes) -> None:
+        """Move on to the next round, with `head` as the chain's head."""
+        memory = self.memory
+        memory.round, memory.previous_head, memory.head = memory.round + 1, memory.head, head
+        memory.next_head, memory.offered, memory.survivors = NOTHING, (), ()
+        memory.round_secret = keys.derive(memory.round_secret, b"next")
+        self.verified.clear()
+
+    def erase_keys(self) -> None:
+        """Forget every secret of the run."""
+        memory = self.memory
+        memory.secret = memory.round_secret = memory.key_seed = memory.group_key = b""
+        memory.pair_secrets = {}
+
+
+def check_list(indices: tuple[int, ...], allowed: Iterable[int], what: str) -> None:
+    """Raise `Malformed` unless the `indices` rise and are all `allowed`. `what` names the list."""
+    if list(indices) != sorted(set(indices).intersection(allowed)):
+        raise Malformed(f"the list of {what} names a client twice, out of order or out of turn")

@@ -79,6 +79,9 @@ class Store:
             raise RunError(f"{self._path}: the stored {key} is missing")
         return value
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._memory or key in self._index
+
     def put(self, key: str, value: bytes) -> None:
         """Store `value` under `key`, in place of any earlier one."""
         if not self.durable:
@@ -110,8 +113,10 @@ class Store:
         rows = self._select("SELECT CAST(header AS BLOB) FROM messages WHERE kind = ? ORDER BY round", kind)
         try:
             for header in rows:
-                statement = messages.read_statement(header[: messages.STATEMENT_BYTES], self._manifest)
-                frame = messages.read_frame(header[messages.STATEMENT_BYTES :])
+                statement = messages.read_statement(
+                    header[: messages.STATEMENT_BYTES], self._manifest, stored=True
+                )
+                frame = messages.read_frame(header[messages.STATEMENT_BYTES :], stored=True)
                 messages.check_body(statement, frame, with_payload=False)
         except Refusal as refusal:
             raise RunError(f"{self._path} is damaged: {refusal}") from None
@@ -236,6 +241,13 @@ def read_only(path: Path) -> Iterator[tuple[sqlite3.Connection, bytes]]:
     uri = f"{file.as_uri()}?mode=ro&immutable={immutable:d}"
     with _readable(path), closing(sqlite3.connect(uri, uri=True)) as db:
         yield db, _stored_manifest(db, path)
+
+
+def protocol_version(path: Path) -> int:
+    """The version of the protocol in which the party with this file began its run."""
+    with read_only(path) as (db, _):
+        first = db.execute("SELECT CAST(header AS BLOB) FROM messages ORDER BY rowid LIMIT 1").fetchone()
+    return 1 if first and messages.version_of(first[0] or b"") == 1 else messages.VERSION
 
 
 def check_structure(db: sqlite3.Connection, path: Path) -> None:

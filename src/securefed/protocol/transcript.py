@@ -4,24 +4,42 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
 
 from securefed.dp.events import Gaussian
 from securefed.errors import InputError
 from securefed.protocol import messages
+from securefed.protocol.chain import Chain, ChainOfProtocol1
 from securefed.protocol.manifest import Manifest
-from securefed.protocol.messages import SETUP, STATEMENT_BYTES, Fields, Frame, Statement, Total
-from securefed.protocol.refusals import Forgery, Fork, Malformed, Refusal, Replay, TooFewClients
+from securefed.protocol.messages import (
+    SETUP,
+    STATEMENT_BYTES,
+    FieldClass,
+    Fields,
+    Frame,
+    Statement,
+    Total,
+)
+from securefed.protocol.refusals import Forgery, Malformed, Refusal
 from securefed.protocol.release import Declaration
-from securefed.protocol.store import CLIENT_FILE, COORDINATOR_FILE, check_structure, read_only
+from securefed.protocol.schemes import scheme_of
+from securefed.protocol.store import (
+    CLIENT_FILE,
+    COORDINATOR_FILE,
+    check_structure,
+    protocol_version,
+    read_only,
+)
 
-FieldClass = Literal[
-    "public", "public key", "sealed", "share", "masked", "ciphertext", "aggregate", "readable", "unknown"
-]
-_UPLOADS: dict[str, FieldClass] = {"plain": "readable", "mask": "masked", "ckks": "ciphertext"}
 _ROW = """SELECT CAST(round AS INTEGER), kind, CAST(header AS BLOB),
 CASE WHEN ? THEN CAST(payload AS BLOB) END FROM messages WHERE rowid = ?"""
-_PAYLOADS: dict[str, FieldClass] = {"setup": "masked", "keys": "sealed", "reveal": "share"}
+_WITHOUT_SUBJECT = ("setup", "group", "keys", "sync", "close", "finish")
+_PAYLOADS: dict[str, FieldClass] = {
+    "hello": "public key",
+    "setup": "sealed",
+    "group": "sealed",
+    "keys": "sealed",
+    "reveal": "share",
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +83,10 @@ class RecordComparison:
 
 
 class Transcript:
-    """Reads and checks the transcript in a coordinator's `folder`. It changes nothing there."""
+    """Reads and checks the transcript in a coordinator's `folder`. It changes nothing there.
+
+    `version` is that of the run's protocol, and `rules` are the manifest's, as that protocol meant them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / COORDINATOR_FILE
@@ -74,6 +95,8 @@ class Transcript:
                 self.manifest = Manifest.parse(document)
             except ValueError, LookupError, TypeError, AttributeError, RecursionError:
                 raise InputError(f"{self._path} is damaged: it does not hold a valid manifest") from None
+        self.version = protocol_version(self._path)
+        self.rules, self.scheme = self.manifest.rules.under(self.version), scheme_of(self.manifest)
 
     def entries(self, kind: str | None = None, *, payloads: bool = True) -> Iterator[Entry]:
         """The messages by round, and within it as they arrived. One that cannot be decoded is refused.
@@ -84,7 +107,6 @@ class Transcript:
 
     def classes(self, entry: Entry) -> dict[str, FieldClass]:
         """What the protocol says each part of a message is. Whether the bytes agree is for an audit."""
-        scheme = self.manifest.rules.scheme
         known = {"upload": Declaration.model_fields, "total": Total.model_fields}.get(entry.kind, {})
         classes: dict[str, FieldClass] = {
             f"fields.{name!s}": "public" if name in known or name == "payload" else "unknown"
@@ -94,15 +116,16 @@ class Transcript:
             parts = ("kind", "round", "run", "head", "subject", "body", "signature")
             classes |= dict.fromkeys(parts, "public")
             classes["sender"] = "public key"
-            if entry.kind in ("hello", "keys"):
+            if entry.kind == "hello" or (entry.kind, self.version) == ("keys", 1):
                 classes["subject"] = "public key"
-            elif entry.kind in ("sync", "close", "finish") and entry.statement.subject != messages.NOTHING:
-                classes["subject"] = "unknown"
-        if entry.kind == "upload":
-            classes["payload"] = _UPLOADS[scheme]
+            elif (entry.kind, self.version) != ("setup", 1) and entry.kind in _WITHOUT_SUBJECT:
+                classes["subject"] = "public" if entry.statement.subject == messages.NOTHING else "unknown"
+        if entry.kind in ("setup", "total") and (entry.round, self.version) == (SETUP, 1):
+            classes["payload"] = "masked"  # the keys of ckks, and their sum
+        elif entry.kind == "upload":
+            classes["payload"] = self.scheme.hidden_as
         elif entry.kind == "total":
-            hidden: FieldClass = "masked" if entry.round == SETUP else "ciphertext"
-            classes["payload"] = hidden if scheme == "ckks" else "aggregate"
+            classes["payload"] = self.scheme.hidden_as if self.rules.is_blind else "aggregate"
         elif entry.payload != b"":
             classes["payload"] = _PAYLOADS.get(entry.kind, "unknown")
         return classes
@@ -119,7 +142,7 @@ class Transcript:
         with read_only(self._path) as (db, _):
             check_structure(db, self._path)
         problems: list[Refusal] = []
-        chain, count = _Chain(self.manifest), 0
+        chain, count = (ChainOfProtocol1 if self.version == 1 else Chain)(self.manifest), 0
 
         def sound_entries() -> Iterator[Entry]:
             for row in _rows(self._path, None, payloads=True):
@@ -136,7 +159,8 @@ class Transcript:
             count += len(entries)
             try:
                 if not broken:
-                    chain.follow(round, entries)
+                    totals = [messages.validated(Total, own.fields) for own in entries if own.kind == "total"]
+                    chain.follow(round, [own.statement for own in entries if own.statement], totals)
             except Refusal as problem:
                 broken = True
                 problems.append(type(problem)(f"round {round}: {problem}"))
@@ -166,11 +190,13 @@ class Transcript:
     def _entry(self, round: int, kind: str, header: bytes, payload: bytes | None) -> Entry:
         statement = None
         if kind != "total":
-            statement = messages.read_statement(header[:STATEMENT_BYTES], self.manifest)
+            statement = messages.read_statement(header[:STATEMENT_BYTES], self.manifest, stored=True)
             header = header[STATEMENT_BYTES:]
             if (statement.round, statement.kind) != (round, kind):
                 raise Forgery(f"a {statement.kind} message is filed under another round or kind")
-        frame = messages.read_frame(header)
+        frame = messages.read_frame(header, stored=True)
+        if messages.version_of(header) != self.version:
+            raise Malformed(f"a {kind} message is of another version of the protocol than the first")
         if frame.payload:
             raise Malformed(f"bytes trail the fields of a {kind} message")
         sender = self.manifest.names[statement.sender] if statement else None
@@ -181,60 +207,10 @@ class Transcript:
             messages.check_signature(entry.statement, self.manifest)
             frame = Frame(entry.fields, entry.header, memoryview(entry.payload or b""))
             messages.check_body(entry.statement, frame, with_payload=entry.payload is not None)
-        elif entry.payload is not None and messages.sha256(entry.payload) != entry.fields.get("payload"):
+        elif entry.payload is not None and messages.payload_hash(
+            entry.payload, entry.header
+        ) != entry.fields.get("payload"):
             raise Forgery("the sum does not match its hash")
-
-
-class _Chain:
-    """Replays the run, a round at a time, as the clients must have seen it."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
-        self.run: bytes | None = None
-        self.round, self.head, self.closed = SETUP, messages.NOTHING, False
-
-    def follow(self, round: int, entries: list[Entry]) -> None:
-        manifest = self.manifest
-        if round != self.round:
-            raise Malformed("the transcript lacks what leads up to this round")
-        signed: dict[str, dict[int, Statement]] = {kind: {} for kind in messages.KINDS}
-        for statement in filter(None, (entry.statement for entry in entries)):
-            signed[statement.kind][statement.sender] = statement
-        hellos = signed.pop("hello")
-        if any((hello.run, round) != (manifest.digest, SETUP) for hello in hellos.values()):
-            raise Replay("a client signed another manifest than the transcript's")
-        if len(hellos) == len(manifest.names):
-            self.run = self.head = messages.run_id(manifest, [hellos[index] for index in manifest.everyone])
-            if manifest.rules.scheme != "ckks":  # whose set-up ends with a sum of keys
-                self.round += 1
-        for statement in (statement for of_kind in signed.values() for statement in of_kind.values()):
-            if (statement.run, statement.head) != (self.run, self.head):
-                raise Fork(
-                    f"{manifest.names[statement.sender]!r} signed another history than the transcript's"
-                )
-        for total in (messages.validated(Total, entry.fields) for entry in entries if entry.kind == "total"):
-            self._check_total(total, signed)
-            self.round, self.head = self.round + 1, messages.next_head(self.head, total)
-        self.closed = manifest.can_close(signed["close"])
-
-    def _check_total(self, total: Total, signed: dict[str, dict[int, Statement]]) -> None:
-        manifest, round = self.manifest, self.round
-        inputs = signed["setup" if round == SETUP else "upload"]
-        least = len(manifest.names) if round == SETUP else manifest.quorum(round)
-        recovering = round != SETUP and manifest.rules.dropouts
-        vouchers = {statement.raw for statement in (signed["confirm"] if recovering else inputs).values()}
-        shown = set(messages.pieces(total.statements, STATEMENT_BYTES))
-        if total.round != round or not set(total.contributors) <= inputs.keys() or not shown <= vouchers:
-            raise Forgery("the sum rests on messages that the transcript lacks")
-        if min(len(shown), len(set(total.contributors))) < least:
-            raise TooFewClients("too few clients vouch for the sum")
-        if recovering:
-            layout = inputs[total.contributors[0]].subject
-            subject = messages.survivors_digest(layout, total.key_set, total.contributors)
-            if any(statement.subject != subject for statement in signed["confirm"].values()):
-                raise Fork("a client signed other survivors than the transcript's")
-        elif total.key_set != messages.NOTHING:
-            raise Forgery("the sum names keys that no client signed")
 
 
 def _rows(path: Path, kind: str | None, *, payloads: bool) -> Iterator[tuple[int, str, bytes, bytes | None]]:

@@ -4,6 +4,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import platformdirs
+
+from securefed.crypto.identity import PublicIdentity
 from securefed.errors import InputError, RunError
 from securefed.protocol.refusals import SetBack
 
@@ -12,6 +15,12 @@ _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS sent (nonce, round, kind, digest, PRIMARY KEY (nonce, round, kind)) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT};
 """
+
+
+def default_witness(member: PublicIdentity) -> Path:
+    """The witness of a `member`, among the state of this machine's user. Backups of a site do not take it."""
+    name = member.fingerprint.replace(" ", "")
+    return platformdirs.user_state_path("securefed", appauthor=False) / "witnesses" / f"{name}.sqlite"
 
 
 class Witness:
@@ -25,7 +34,7 @@ class Witness:
             raise InputError(f"the witness {path} must lie outside {folder}, which it watches over")
         self._path = path.absolute()  # it is opened anew for each note
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600)
             with closing(sqlite3.connect(path)) as db:
                 tables = db.execute("SELECT name FROM sqlite_master").fetchall()
@@ -34,7 +43,9 @@ class Witness:
                     raise InputError(f"{path} is not a securefed witness of format {FORMAT}")
                 db.executescript(_SCHEMA)
         except (OSError, sqlite3.Error) as error:
-            raise InputError(f"{path}: {error}") from None
+            raise InputError(
+                f"the witness {path} cannot be opened ({error}): give another as `witness`"
+            ) from None
 
     def note(self, nonce: bytes, round: int, kind: str, digest: bytes) -> None:
         """Record the `digest` of a reply before it leaves, or of a "total" before it is used.

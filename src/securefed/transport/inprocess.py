@@ -16,11 +16,11 @@ from securefed.protocol.client import ProtocolClient
 from securefed.protocol.coordinator import ProtocolCoordinator
 from securefed.protocol.learner import Learner, Query
 from securefed.protocol.manifest import Manifest
-from securefed.protocol.messages import Stage
+from securefed.protocol.messages import StageName
 from securefed.protocol.release import plan_release
 
 OnRound = Callable[[int, Query], None]
-Away = Callable[[str, int, Stage], bool]  # whether a client is unreachable in a round and stage
+Away = Callable[[str, int, StageName], bool]  # whether a client is unreachable in a round and stage
 Tap = Callable[[str, bytes, bytes], None]  # sees a client's name, the request and the reply
 
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from securefed.errors import InputError
 from securefed.protocol import messages
-from securefed.protocol.aggregation import Aggregation, Scheme
+from securefed.protocol.aggregation import Aggregation, Reveal, SchemeName
 from securefed.protocol.learner import Query, Segment, Vector
 from securefed.protocol.refusals import OutOfRange
 from securefed.transport.inprocess import Simulation, Summary
@@ -53,12 +53,13 @@ class _OneVector:
 def secure_sum(
     vectors: Sequence[ArrayLike],
     *,
-    scheme: Scheme = "mask",
+    scheme: SchemeName = "mask",
     bound: float = 8.0,
     precision: float | None = None,
     dropouts: int = 0,
     drop: Iterable[int] = (),
     colluders: int = 1,
+    reveal: Reveal = "clients",
 ) -> SecureSum:
     """Add one vector for each client: a whole run of one round, with all parties in this process.
 
@@ -72,10 +73,13 @@ def secure_sum(
         drop: the indices of the clients that vanish, at the worst moment: after their peers have masked
             against them, and before they upload.
         colluders: how many clients may side with the coordinator.
+        reveal: who can read the sum: the "clients" alone, or the "coordinator" too.
     """
     try:
         # A single sum has no other sum to be compared with, so dropouts expose nobody.
-        rules = Aggregation(scheme=scheme, dropouts=dropouts, colluders=colluders, accept_exposure=True)
+        rules = Aggregation(
+            scheme=scheme, dropouts=dropouts, colluders=colluders, reveal=reveal, accept_exposure=True
+        )
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{first['loc'][0]}: {first['msg']}") from None
@@ -90,25 +94,23 @@ def secure_sum(
     step = None if precision is None else _size(precision, "precision")
     query = Query("sum", (Segment(arrays[0].size, _size(bound, "bound"), step),))
     totals: list[Vector] = []
-    replies: list[bytes] = []
+    uploads: list[bytes] = []
     learners = {str(index): _OneVector(array, query, totals) for index, array in enumerate(arrays)}
 
     def keep(name: str, request: bytes, reply: bytes) -> None:
-        replies.append(reply)
+        # After the sum, clients answer a request to upload with `close`.
+        if messages.read_frame(request).fields["ask"] == "upload" and len(uploads) < len(arrays) - len(gone):
+            uploads.append(reply)
 
-    def away(name: str, round: int, stage: messages.Stage) -> bool:
-        return int(name) in gone and (round > 0 or stage not in ("hello", "keys"))
+    def away(name: str, round: int, stage: messages.StageName) -> bool:
+        return int(name) in gone and (round > 0 or stage not in ("hello", "setup", "group"))
 
-    with Simulation(rules, learners, tap=keep, share_checks=False) as simulation:
+    with Simulation(rules, learners, tap=keep) as simulation:
         try:
             traffic = simulation.run(away)
         except OutOfRange as error:
             name = next(name for name, client in simulation.clients.items() if client.error)
             raise InputError(f"vector {name}{str(error).removeprefix(query.label)}") from None
-    statements = (
-        messages.read_statement(r[: messages.STATEMENT_BYTES], simulation.manifest) for r in replies
-    )
-    uploads = [reply for reply, signed in zip(replies, statements, strict=True) if signed.kind == "upload"]
     return SecureSum(totals[0].reshape(arrays[0].shape), uploads, traffic)
 
 

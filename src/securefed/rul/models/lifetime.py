@@ -180,7 +180,7 @@ class LifetimeNetwork(Network):
         objective = Objective(
             task.client, self._started(task), self.losses, examples, self.personal(plan), separable=True
         )
-        return network_learner(objective, plan.training, budget, task.noise)
+        return network_learner(objective, plan.training, budget, task.randomness)
 
     def outputs(
         self, plan: Plan, learnt: Tensors, assets: list[Asset], features: Iterable[Features] | None = None

@@ -83,7 +83,7 @@ class Network:
 
     def learner(self, task: FleetTask, compute: Compute, budget: Budget | None) -> Trainer:
         objective = self._objective(task, list(compute(task.assets)))
-        return network_learner(objective, task.configuration.training, budget, task.noise)
+        return network_learner(objective, task.configuration.training, budget, task.randomness)
 
     def inputs(self, plan: Plan, features: Features) -> Tensor:
         """What the module takes for one asset: [rows, features], or [rows, window, features]."""

@@ -188,7 +188,9 @@ class OwnNetwork(Network):
         if budget:  # A pass may leave data in the module at weights or on features that no trial has seen.
             objective = replace(objective, template=copy_of(objective.module))
         is_random = try_out(objective, plan.training, plan.privacy)
-        return network_learner(replace(objective, is_random=is_random), plan.training, budget, task.noise)
+        return network_learner(
+            replace(objective, is_random=is_random), plan.training, budget, task.randomness
+        )
 
 
 @dataclass(frozen=True)
