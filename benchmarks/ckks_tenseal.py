@@ -7,12 +7,14 @@ In each system every client encrypts its vector and decrypts the sum, and all th
 
 import time
 from functools import partial
+from itertools import product
 
 import numpy as np
 import tenseal
 from repeated_sums import repeated_sums
 
-CASES = [(4, 3_000, 100), (4, 112_000, 10), (4, 1_000_000, 3)]  # clients, values, rounds
+CASES = [(4, 3_000, 40), (4, 112_000, 5), (4, 1_000_000, 2)]  # clients, values, repeats
+ROUNDS = 3  # at a time, since the systems take turns
 DEGREE, PRIMES, SCALE = 8192, [60, 40, 40], 2**40
 
 
@@ -58,11 +60,14 @@ SYSTEMS = {
 
 def main():
     print(f"{'clients x values':29}{'CPU seconds':>16}{'bytes a value':>16}{'largest error':>15}")
-    for clients, values, rounds in CASES:
+    for clients, values, repeats in CASES:
         vectors, costs = np.random.default_rng(0).uniform(-8, 8, (clients, values)), {}
-        for name, system in SYSTEMS.items():
-            total, uploaded, times = system(vectors, rounds)
-            costs[name] = np.array([np.median(times), uploaded / values])
+        times, outcomes = {name: [] for name in SYSTEMS}, {}
+        for _, (name, system) in product(range(repeats), SYSTEMS.items()):
+            *outcomes[name], seconds = system(vectors, ROUNDS)
+            times[name] += seconds
+        for name, (total, uploaded) in outcomes.items():
+            costs[name] = np.array([np.median(times[name]), uploaded / values])
             (seconds, size), (slower, larger) = costs[name], costs[name] / costs["securefed"]
             print(
                 f"{f'{clients} x {values:,}':17}{name:12}{seconds:9.4f}{slower:6.1f}x"

@@ -30,15 +30,15 @@ def repeated_sums(vectors, rounds, drop=0, **rules):
     The first `drop` clients vanish in every round, after the others have masked against them.
     """
     learners = {str(index): Repeated(vector, rounds) for index, vector in enumerate(vectors)}
-    starts, longest = {}, [0]
+    starts, sizes = {}, []
 
     def tap(name, request, reply):
-        if simulation.coordinator.round == rounds - 1:
-            longest[0] = max(longest[0], len(reply) * (simulation.coordinator.stage == "upload"))
+        if reply[5:11] == b"upload":  # its kind
+            sizes.append(len(reply))
 
     rules = Aggregation(accept_exposure=True, **rules)
     with Simulation(rules, learners, tap=tap, share_checks=False) as simulation:
         while simulation.exchange(lambda name, _, stage: stage == "upload" and int(name) < drop):
             starts.setdefault(simulation.coordinator.round, time.process_time())
     seconds = [starts[round + 1] - starts[round] for round in range(1, rounds)]
-    return learners[str(len(vectors) - 1)].total, longest[0], seconds
+    return learners[str(len(vectors) - 1)].total, sizes[-1], seconds

@@ -167,13 +167,13 @@ def test_a_client_that_caught_up_is_not_lost_when_the_coordinator_forgets_it(tmp
             sites.coordinator.receive(sites.clients[name].handle(requests[name]))
         if sites.coordinator.missing == ("c3",):
             sites.coordinator.move_on()
-    while request := sites.coordinator.requests().get("c3"):
+    while field(request := sites.coordinator.requests()["c3"], "ask") == "sync":
         sites.coordinator.receive(sites.clients["c3"].handle(request))
     sites.restart(None)
     assert field(sites.coordinator.requests()["c3"], "round") < sites.clients["c3"].round
     sites.until()
     assert sites.clients["c3"].done
-    assert len(sites.learners["c3"].totals) == 5
+    assert list(sites.learners["c3"].sent) == [4]
 
 
 def test_two_processes_on_one_folder_make_one_upload(tmp_path):

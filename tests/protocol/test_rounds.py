@@ -1,4 +1,5 @@
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from securefed.protocol.learner import Query, Segment
 from securefed.transport.inprocess import Simulation, run_alone, simulate
 
 RECOVERY = Aggregation(dropouts=2, accept_exposure=True)
-STAGES = ("upload", "confirm", "reveal", "close", "finish")
+STAGES = ("keys", "upload", "confirm", "reveal", "close", "finish")
 
 
 def totals(learners):
@@ -43,7 +44,7 @@ def test_every_scheme_follows_plain_bit_for_bit(rules, set_up, each_round, tmp_p
     assert not list(tmp_path.iterdir())
 
 
-absences = st.dictionaries(st.integers(0, 5), st.sampled_from(STAGES), max_size=1)
+absences = st.dictionaries(st.integers(0, 5), st.sampled_from(STAGES), max_size=2)
 
 
 @given(st.lists(absences, min_size=4, max_size=4))
@@ -59,11 +60,20 @@ def test_clients_vanish_at_any_stage_and_catch_up(schedule):
     assert all(client.done for client in simulation.clients.values())
     totals(learners)
     for round in range(3):
-        # One that was away for all of a round has made no offer for the next.
-        stayed = [
-            name for name in learners if not any(away(name, r, "upload") for r in range(round + 1)[-2:])
-        ]
+        stayed = [name for name in learners if not away(name, round, "upload")]
         assert np.array_equal(learners["c0"].totals[round], true_sum(learners, round, stayed))
+
+
+def test_a_client_that_was_away_for_a_whole_round_costs_only_itself_an_exchange():
+    learners, asked = summers(4), Counter()
+    simulate(
+        Aggregation(dropouts=1, accept_exposure=True),
+        learners,
+        away=lambda name, round, stage: name == f"c{round}" and stage in STAGES[:4],
+        tap=lambda name, request, _: asked.update([(name, messages.read_frame(request).fields["ask"])]),
+    )
+    assert [list(learners[name].sent) for name in learners] == [[1, 2], [0, 2], [0, 1], [0, 1, 2]]
+    assert [asked[name, "keys"] for name in learners] == [1, 1, 1, 0]
 
 
 def test_a_round_takes_three_exchanges_while_other_clients_drop_out_of_each():
@@ -76,7 +86,7 @@ def test_a_round_takes_three_exchanges_while_other_clients_drop_out_of_each():
 
 
 @pytest.mark.parametrize(
-    ("rules", "stage"), [(Aggregation(), "upload"), *((RECOVERY, s) for s in STAGES[:2])]
+    ("rules", "stage"), [(Aggregation(), "upload"), *((RECOVERY, s) for s in STAGES[1:3])]
 )
 def test_too_many_dropouts_pause_the_run_with_nothing_revealed(rules, stage):
     learners, replies = summers(6), []
@@ -102,7 +112,7 @@ def test_a_long_absence_is_made_up_in_several_requests(monkeypatch):
         learners,
         plan=b"{}",
         tap=tap,
-        away=lambda name, round, stage: name == "c3" and stage in STAGES and round < 6,
+        away=lambda name, round, stage: name == "c3" and stage in STAGES and round < 7,
     )
     totals(learners)
     assert asked.count("sync") >= 2

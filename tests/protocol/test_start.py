@@ -44,7 +44,7 @@ def test_with_one_more_away_it_waits(rules, stage):
 def test_a_member_that_misses_the_dealing_of_the_group_key_still_gets_it():
     learners = summers(6)
     Simulation(RECOVERY, learners).run(lambda name, _, stage: (name, stage) == ("c0", "group"))
-    assert list(learners["c0"].sent) == [1, 2]
+    assert list(learners["c0"].sent) == [0, 1, 2]
     assert np.array_equal(learners["c0"].totals, learners["c1"].totals)
 
 

@@ -165,7 +165,7 @@ def _right_size(
             return size == sum(peer > sender for peer in senders["hello"]) * CAPSULE_BYTES
         case "group":
             return size == len(senders["setup"]) * SEED_BOX_BYTES + payloads.offer_bytes(sender)
-        case "keys":
+        case "keys" | "offer":
             return size == payloads.offer_bytes(sender)
         case "reveal":
             return size <= len(manifest.cohort(entry.round)) * SHARE_BYTES

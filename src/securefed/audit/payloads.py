@@ -175,7 +175,10 @@ class Payloads:
         sealed = entry.payload or b""
         if entry.kind == "upload" and entry.statement:
             sealed = sealed[len(sealed) - self.offer_bytes(entry.statement.sender) :]
-        elif entry.kind not in ("group", "keys") and (entry.kind, self._transcript.version) != ("setup", 1):
+        elif entry.kind not in ("group", "keys", "offer") and (entry.kind, self._transcript.version) != (
+            "setup",
+            1,
+        ):
             return
         if sealed:
             self._count_bytes(entry.kind, f"Bytes in the {entry.kind} messages of {entry.sender!r}", sealed)

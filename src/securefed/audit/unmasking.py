@@ -62,14 +62,10 @@ class Recovery:
             return
         if (entry.round, entry.kind) == (SETUP, "setup"):
             self._members = sorted([*self._members, signed.sender])
-        if (
-            entry.payload
-            and entry.kind in ("group", "keys", "upload")
-            and (size := self.offer_bytes(signed.sender))
-        ):
-            self._offers[self._manifest.turn(signed.sender, entry.round), signed.sender] = entry.payload[
-                -size:
-            ]
+        size = self.offer_bytes(signed.sender) if entry.kind in ("group", "keys", "offer", "upload") else 0
+        if entry.payload and size:
+            round = entry.round if entry.kind == "keys" else self._manifest.turn(signed.sender, entry.round)
+            self._offers[round, signed.sender] = entry.payload[-size:]
 
     def known(self, entries: Sequence[Entry], total: Total) -> KnownSecrets:
         """The survivors' self masks and the others' seeds, in the round with these `entries` and `total`."""

@@ -50,8 +50,8 @@ def key_of(parts: Iterable[Mask]) -> bytes:
     key = np.zeros(DEGREE, np.int64)
     for seed, subtract in parts:
         polynomial = next(_uniform_polynomials(seed)).view(np.int64)
-        key = (key - polynomial if subtract else key + polynomial) % MODULUS
-    return key.tobytes()
+        key += -polynomial if subtract else polynomial
+    return (key % MODULUS).tobytes()
 
 
 def encode(tally: Tally, error_seed: bytes) -> Plaintext:

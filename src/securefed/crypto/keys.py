@@ -31,9 +31,12 @@ def digest(label: str, *parts: bytes | int) -> bytes:
     return hashlib.sha256(b"".join(encoded)).digest()
 
 
-def checksum(content: Buffer, key: bytes | None = None) -> bytes:
-    """The BLAKE3 hash of `content`, in 32 bytes. With a secret `key` it is a pseudorandom function."""
-    return (blake3(content, key=key) if key else blake3(content)).digest()
+def checksum(*parts: Buffer, key: bytes | None = None) -> bytes:
+    """The BLAKE3 hash of the `parts` laid end to end. With a secret `key` it is a pseudorandom function."""
+    hasher = blake3(key=key) if key else blake3()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()
 
 
 def derive(secret: bytes, context: bytes, size: int = KEY_BYTES) -> bytes:

@@ -41,7 +41,9 @@ class Tally:
     def read(cls, shape: Shape, payload: Buffer) -> Self:
         """The tally of this `shape` in `payload`. What follows the vector is its tag."""
         tally = cls(shape, len(payload) - shape.words * WORD.itemsize)
-        tally.add(payload)
+        tally._words[:] = words = np.frombuffer(payload, WORD)
+        tally.wide[:] = words[shape.narrow : shape.words].reshape(tally.wide.shape)
+        tally.tag = int.from_bytes(words[shape.words :].tobytes(), "little")
         return tally
 
     def add(self, payload: Buffer) -> None:

@@ -14,8 +14,7 @@ from securefed.crypto.randomness import KeyStream
 
 ROW = 256  # words of 32 bits times factors of 14 signed bits, so a row's sum is exact in float64
 LANES = 6  # in each step: factors of 14 bits for a word, and pieces of 16 bits in a row's factor
-_BLOCK = 128 * ROW
-_SUMS_A_BLOCK = 2**13
+_ROWS_A_BLOCK, _SUMS_A_BLOCK = 2**7, 2**12  # which stay in the processor's cache
 
 
 def size(limbs: int) -> int:
@@ -34,13 +33,16 @@ def tag(key: bytes, narrow: NDArray[np.uint32], limbs: Sequence[NDArray[np.uint3
 
 def _hash(key: bytes, words: NDArray[np.integer]) -> int:
     """Shorten each row to `LANES` sums under small factors, then add all sums under large factors."""
+    if not len(words):
+        return 0
     stream = KeyStream(key)
     factors = (stream.words(ROW * LANES, np.int16) >> 2).reshape(ROW, LANES).astype(np.float64)
     whole = len(words) - len(words) % ROW
-    rows = np.empty((whole // ROW + 1, LANES))
-    for start in range(0, whole, _BLOCK):
-        block = words[start : min(start + _BLOCK, whole)].astype(np.float64).reshape(-1, ROW)
-        np.matmul(block, factors, out=rows[start // ROW :][: len(block)])
+    rows, buffer = np.empty((whole // ROW + 1, LANES)), np.empty((_ROWS_A_BLOCK, ROW))
+    for start in range(0, whole // ROW, _ROWS_A_BLOCK):
+        block = words[:whole].reshape(-1, ROW)[start : start + _ROWS_A_BLOCK]
+        buffer[: len(block)] = block
+        np.matmul(buffer[: len(block)], factors, out=rows[start : start + len(block)])
     rows[-1] = words[whole:] @ factors[: len(words) - whole]
 
     sums, total = rows.ravel().astype(np.int64), 0

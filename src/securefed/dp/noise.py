@@ -60,7 +60,7 @@ class Noise:
         would show.
         """
         if self._is_bound:
-            self._stream = KeyStream(checksum(rounded, self._stream.read(KEY_BYTES)))
+            self._stream = KeyStream(checksum(rounded, key=self._stream.read(KEY_BYTES)))
 
     def integers(self, length: int, deviation_in_steps: float) -> NDArray[np.int64]:
         """`length` independent integers, each x with probability proportional to exp(-x^2 / (2 s^2)).

@@ -324,7 +324,7 @@ class ProtocolClient:
             return self._replies.get("sync") or self._send("sync")
         if replica.release is None:
             return self._close(request)
-        if request.ask != "keys" and session.index not in self.manifest.cohort(memory.round):
+        if session.index not in self.manifest.cohort(memory.round):
             raise Replay(f"asked to take part in round {memory.round}, which belongs to another cohort")
         return self._take_part(request)
 
@@ -357,7 +357,7 @@ class ProtocolClient:
                 "if its folder is lost, it cannot take part in that run again"
             )
         self._reserve()
-        return self._send("setup", payload=handshake.join(self._session, request, hello))
+        return self._send("setup", NOTHING, handshake.join(self._session, request, hello))
 
     def _set_up(self, request: Request) -> bytes | None:
         """The reply to a request before the first round, or None once the request has started that round."""
@@ -368,7 +368,7 @@ class ProtocolClient:
             handshake.admit(session, request, self._replies["setup"][:STATEMENT_BYTES])
         if request.ask == "group":
             return self._replies.get("group") or self._send(
-                "group", payload=handshake.deal(session) + self._scheme.offer(session)
+                "group", NOTHING, handshake.deal(session), self._scheme.offer(session)
             )
         handshake.start(session, request)
         self._forget_replies()
@@ -390,7 +390,7 @@ class ProtocolClient:
         if "upload" not in self._replies:
             fields = replica.release.declaration(is_blind=self.manifest.rules.is_blind)
             vector, offer = replica.contribute(), self._scheme.offer(session)
-            self._send("upload", replica.layout, b"".join([vector, offer]) if offer else vector, fields)
+            self._send("upload", replica.layout, vector, offer, fields=fields)
             if charge:
                 self.charges = [*self.charges, charge]  # another thread may be reading the old list
             self._pay()
@@ -423,18 +423,18 @@ class ProtocolClient:
         return release.query.charge if release else None
 
     def _send(
-        self, kind: Kind, subject: bytes = NOTHING, payload: Buffer = b"", fields: Fields | None = None
+        self, kind: Kind, subject: bytes = NOTHING, *payload: Buffer, fields: Fields | None = None
     ) -> bytes:
         """Sign a reply and commit it, with all the state behind it, before anyone can see it."""
         memory = self._memory
         run, head = (self.manifest.digest, memory.nonce) if kind == "hello" else (memory.run, memory.head)
         statement, header = messages.sign_reply(
-            self._identity, kind, memory.round, run, head, subject, fields or {}, payload
+            self._identity, kind, memory.round, run, head, subject, fields or {}, *payload
         )
         # The record only grows. It stops a second message even if the state beside it was set back.
         if not self._store.log(memory.round, kind, memory.index, statement + header):
             raise RunError(f"this folder already records a {kind} message of round {memory.round}")
-        reply = b"".join([statement, header, payload])
+        reply = b"".join([statement, header, *payload])
         self._store.put(f"reply {kind}", reply)
         self._commit()
         self._replies[kind] = reply

@@ -197,7 +197,7 @@ class ProtocolCoordinator:
         if sender in progress.left_out:
             return
         is_current = statement.round == progress.round
-        if is_current and kind == "close" and self.stage == "upload" and not self._stage.replies:
+        if is_current and kind == "close" and self.stage in ("keys", "upload") and not self._stage.replies:
             # The coordinator has no learner, so it is the clients who say that no sum is left.
             self._check_head(statement)
             self._enter("close")
@@ -229,4 +229,7 @@ class ProtocolCoordinator:
         """Commit before any request of the new stage exists, so that a restart asks the same again."""
         self._state.stage = stage
         self._stage = self._stages[stage](self._run)
-        self._run.commit()
+        if self._stage.asked or self._state.done:
+            self._run.commit()
+        else:
+            self._enter(self._stage.end())

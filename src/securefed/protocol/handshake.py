@@ -5,7 +5,7 @@ with their hellos replayed, open nothing.
 """
 
 from securefed.crypto import keys
-from securefed.crypto.hybrid import CIPHERTEXT_BYTES, CURVE_BYTES, PUBLIC_BYTES, HybridKey
+from securefed.crypto.hybrid import CIPHERTEXT_BYTES, CURVE_BYTES, PUBLIC_BYTES
 from securefed.crypto.randomness import KEY_BYTES
 from securefed.protocol import messages
 from securefed.protocol.messages import Request
@@ -19,7 +19,7 @@ CAPSULE = b"capsule"  # the purpose of that box
 
 def hello(session: Session) -> tuple[bytes, bytes]:
     """The subject and the payload of a hello: the hash of the client's public keys, and the keys."""
-    public = HybridKey(session.memory.key_seed, session.index).public
+    public = session.hybrid_key.public
     return keys.checksum(public), public
 
 
@@ -43,7 +43,7 @@ def join(session: Session, request: Request, own_hello: bytes) -> bytes:
             raise Forgery(f"the keys of {manifest.names[hello.sender]!r} are not those that it signed")
         publics[hello.sender] = public
 
-    key = HybridKey(memory.key_seed, session.index)
+    key = session.hybrid_key
     try:
         agreed = {peer: key.encapsulate(peer, publics[peer], run) for peer in publics if peer > session.index}
     except ValueError:
@@ -65,7 +65,7 @@ def admit(session: Session, request: Request, own_setup: bytes) -> None:
         raise SetBack("this site has sent another setup message: its folder was restored, so start a new run")
 
     key, earlier = (
-        HybridKey(memory.key_seed, session.index),
+        session.hybrid_key,
         [peer for peer in setups if peer < session.index],
     )
     secrets = {peer: secret for peer, secret in memory.pair_secrets.items() if peer in setups}
@@ -82,7 +82,7 @@ def admit(session: Session, request: Request, own_setup: bytes) -> None:
     memory.members = tuple(setups)
     memory.roll = memory.head = messages.roll_digest(memory.run, setups.values())
     memory.pair_secrets = secrets | {session.index: session.own_key("own boxes")}
-    memory.key_seed, memory.curve_keys = b"", {}
+    session.erase_hybrid_key()
 
 
 def deal(session: Session) -> bytes:

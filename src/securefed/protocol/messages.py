@@ -28,11 +28,11 @@ MAX_FIELD_BYTES = 2**21
 CATCH_UP_BYTES = 2**24  # of missed totals in one request, beyond the first
 
 # A stage is named after the reply that the coordinator waits for. They are listed in their order.
-StageName = Literal["hello", "setup", "group", "upload", "confirm", "reveal", "close", "finish"]
-Ask = StageName | Literal["keys", "sync"]
+StageName = Literal["hello", "setup", "group", "keys", "upload", "confirm", "reveal", "close", "finish"]
+Ask = StageName | Literal["offer", "sync"]
 Kind = Ask | Literal["stop"]
 STAGES: tuple[StageName, ...] = get_args(StageName)
-KINDS: tuple[Kind, ...] = (*STAGES, "keys", "sync", "stop")
+KINDS: tuple[Kind, ...] = (*STAGES, "offer", "sync", "stop")
 _KINDS = {kind.encode().ljust(7, b"\0"): kind for kind in KINDS}
 
 _FRAME = struct.Struct(">4sBI")
@@ -51,7 +51,7 @@ class Statement(NamedTuple):
     """What a client signs in each reply.
 
     Args:
-        kind: the stage that the reply belongs to, or "keys", "sync" or "stop".
+        kind: the stage that the reply belongs to, or "offer", "sync" or "stop".
         round: the number of sums before it, or `SETUP`.
         sender: the client's index in the roster.
         run: the run id. In a hello it is the manifest's digest.
@@ -187,13 +187,14 @@ def sign_reply(
     head: bytes,
     subject: bytes,
     fields: Fields,
-    payload: Buffer,
+    *payload: Buffer,
 ) -> tuple[bytes, bytes]:
-    """A reply's signed statement, and the header with its `fields` that goes before the `payload`.
+    """A reply's signed statement, and the header with its `fields` that goes before the `payload`, given in
+    parts.
 
     `Statement` defines the other arguments.
     """
-    body = header({**fields, "payload": checksum(payload)})
+    body = header({**fields, "payload": checksum(*payload)})
     signed = _SIGNED.pack(
         MAGIC, VERSION, kind.encode(), round, identity.public.key, run, head, subject, sha256(body)
     )

@@ -83,10 +83,16 @@ class CoordinatorRun:
         """The size of an offer of the member at index `sender`."""
         return self.scheme.offer_bytes(len(self.manifest.among(self.state.members, sender)))
 
-    def keep_offer(self, sender: int, offer: Buffer) -> None:
-        """Keep the `offer` of `sender` for its next turn, if the scheme has any."""
+    @property
+    def offered(self) -> list[int]:
+        """The members that have made an offer for this round."""
+        return [index for index in self.cohort if self.has_offer(index, self.state.round)]
+
+    def keep_offer(self, sender: int, offer: Buffer, round: int | None = None) -> None:
+        """Keep the `offer` of `sender`, if the scheme has any, for `round` or else for its next turn."""
         if offer:
-            self.store.put(f"offer {self.manifest.turn(sender, self.state.round)} {sender}", bytes(offer))
+            round = self.manifest.turn(sender, self.state.round) if round is None else round
+            self.store.put(f"offer {round} {sender}", bytes(offer))
 
     def has_offer(self, owner: int, round: int) -> bool:
         """Whether `owner` has made an offer for `round`."""

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from cryptography.exceptions import InvalidTag
@@ -66,6 +67,11 @@ class Session:
         self.memory = memory
         self.index = memory.index
         self.verified: set[bytes] = set()  # statements of this round that need no second check
+
+    @cached_property
+    def hybrid_key(self) -> hybrid.HybridKey:
+        """The client's X25519 and ML-KEM keys, until the pairs have their secrets."""
+        return hybrid.HybridKey(self.memory.key_seed, self.index)
 
     def cohort(self, round: int) -> list[int]:
         """The indices of the members that contribute to `round`."""
@@ -153,11 +159,17 @@ class Session:
         memory.round_secret = keys.derive(memory.round_secret, b"next")
         self.verified.clear()
 
+    def erase_hybrid_key(self) -> None:
+        """Forget the keys that only the start needs."""
+        self.memory.key_seed, self.memory.curve_keys = b"", {}
+        vars(self).pop("hybrid_key", None)
+
     def erase_keys(self) -> None:
         """Forget every secret of the run."""
         memory = self.memory
-        memory.secret = memory.round_secret = memory.key_seed = memory.group_key = b""
+        memory.secret = memory.round_secret = memory.group_key = b""
         memory.pair_secrets = {}
+        self.erase_hybrid_key()
 
 
 def check_list(indices: tuple[int, ...], allowed: Iterable[int], what: str) -> None:

@@ -140,7 +140,7 @@ class Group(Stage):
             box = slice(place * SEED_BOX_BYTES, (place + 1) * SEED_BOX_BYTES)
             self.store.put(f"seeds {recipient}", b"".join(self.payloads[own][box] for own in state.dealers))
         state.head, state.round = messages.first_head(state.head, state.dealers), SETUP + 1
-        return "upload"
+        return next(iter(self.run.scheme.stages))
 
 
 class Upload(Stage):

@@ -32,12 +32,13 @@ from securefed.protocol.store import (
 
 _ROW = """SELECT CAST(round AS INTEGER), kind, CAST(header AS BLOB),
 CASE WHEN ? THEN CAST(payload AS BLOB) END FROM messages WHERE rowid = ?"""
-_WITHOUT_SUBJECT = ("setup", "group", "keys", "sync", "close", "finish")
+_WITHOUT_SUBJECT = ("setup", "group", "keys", "offer", "sync", "close", "finish")
 _PAYLOADS: dict[str, FieldClass] = {
     "hello": "public key",
     "setup": "sealed",
     "group": "sealed",
     "keys": "sealed",
+    "offer": "sealed",
     "reveal": "share",
 }
 

@@ -32,7 +32,9 @@ class Encrypted(Masked):
         if tally.shape.wide:  # Masks keep the carries between half words out of the sum.
             masking.apply(tally, self.masks(session, b"wide" + context), wide_only=True)
         # An upload that is made again has the same error. Fresh ones could be averaged away.
-        plaintext = ckks.encode(tally, keys.checksum(tally.payload(), session.round_key(b"error", context)))
+        plaintext = ckks.encode(
+            tally, keys.checksum(tally.payload(), key=session.round_key(b"error", context))
+        )
         covers = [*pads_of(session, context, [session.index]), *self.masks(session, context)]
         tag = tag_of_plaintext(session, context, plaintext) + masking.on_tag(covers, _TAG_BYTES)
         return ckks.encrypt(plaintext, self.own_key(session), context) + wrapped(tag, _TAG_BYTES)

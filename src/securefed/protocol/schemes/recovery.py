@@ -1,10 +1,11 @@
 """Masking that survives dropouts (Bonawitz et al., 2017): the coordinator's stages, then the client's steps.
 
 Each upload brings the offer for the client's next turn, so a round takes three exchanges. A client that has
-missed its upload is asked for that offer alone, while the others go on.
+missed its upload is asked for that offer alone, while the others go on. If it is away for that too, the next
+round begins with an exchange for it alone.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 import msgpack
@@ -23,34 +24,31 @@ from securefed.protocol.session import Session, check_list
 from securefed.protocol.stages import Stage, Upload
 
 
-class _WithOffers(Stage):
-    """A stage of a round in which members that lack an offer for their next turn are asked for one."""
+class _Keys(Stage):
+    """Asks those who lack an offer for this round. With nobody to ask, it is passed over."""
 
-    @cached_property
-    def offered(self) -> tuple[int, ...]:
-        """Those whose offer for this round came in time. Only they can upload."""
-        return tuple(index for index in self.run.cohort if self.run.has_offer(index, self.state.round))
+    kind: StageName = "keys"
 
-    def _asked(self) -> dict[int, Kind]:
-        run, round = self.run, self.state.round
-        lacking = (own for own in self.state.members if not run.has_offer(own, run.manifest.turn(own, round)))
-        asked: dict[int, Kind] = dict.fromkeys(lacking, "keys")
-        return asked | super()._asked()
+    def _needed(self) -> Collection[int]:
+        return set(self.run.cohort).difference(self.run.offered)
+
+    def suffices(self, indices: Iterable[int]) -> bool:
+        return len({*self.run.offered, *indices}) >= self.run.manifest.quorum(self.state.round)
 
     def take(self, statement: Statement, frame: Frame) -> None:
-        if statement.kind == "keys":
-            self._check_size(statement, frame, self.run.offer_bytes(statement.sender))
-            self.run.keep_offer(statement.sender, frame.payload)
-        else:
-            super().take(statement, frame)
+        self._check_size(statement, frame, self.run.offer_bytes(statement.sender))
+        self.run.keep_offer(statement.sender, frame.payload, self.state.round)
+
+    def end(self) -> StageName:
+        return "upload"
 
 
-class _Upload(_WithOffers, Upload):
+class _Upload(Upload):
     def _needed(self) -> Collection[int]:
-        return self.offered
+        return self.run.offered
 
     def fields(self, index: int) -> Fields:
-        return {"offered": self.offered} if self.asked[index] == self.kind else {}
+        return {"offered": tuple(self.asked)}
 
     def end(self) -> StageName:
         assert self.tally
@@ -59,9 +57,16 @@ class _Upload(_WithOffers, Upload):
         return "confirm"
 
 
-class _Confirm(_WithOffers):
+class _Confirm(Stage):
+    """Beside the survivors, it asks the rest of the cohort for their next offers."""
+
     kind: StageName = "confirm"
     ends_at_quorum = True  # More replies would add nothing.
+
+    @cached_property
+    def offered(self) -> list[int]:
+        """Those who were asked to upload."""
+        return self.run.offered
 
     @cached_property
     def survivors(self) -> tuple[int, ...]:
@@ -78,17 +83,25 @@ class _Confirm(_WithOffers):
         """What the survivors sign."""
         return messages.survivors_digest(self.state.layout, self.key_set, self.survivors)
 
-    def _needed(self) -> Collection[int]:
-        return self.survivors
+    def _asked(self) -> dict[int, Kind]:
+        turn = self.state.round + self.run.manifest.rules.cohorts
+        asked: dict[int, Kind] = {
+            own: "offer" for own in self.run.cohort if not self.run.has_offer(own, turn)
+        }
+        return asked | dict.fromkeys(self.survivors, self.kind)
 
     def fields(self, index: int) -> Fields:
         return {"survivors": self.survivors} if self.asked[index] == self.kind else {}
 
     def take(self, statement: Statement, frame: Frame) -> None:
-        if statement.kind == self.kind and statement.subject != self.subject:
+        if statement.kind == "offer":
+            self._check_size(statement, frame, self.run.offer_bytes(statement.sender))
+            self.run.keep_offer(statement.sender, frame.payload)
+        elif statement.subject == self.subject:
+            super().take(statement, frame)
+        else:
             name = self.run.manifest.names[statement.sender]
             raise Fork(f"{name!r} signed another list of survivors than this coordinator's")
-        super().take(statement, frame)
 
     def end(self) -> StageName:
         self.store.put("confirm", self.signed())
@@ -128,13 +141,13 @@ class _Reveal(_Confirm):
         masking.apply(tally, masks)
         self.store.delete("masked sum")
         self.run.publish(tally.payload(), self.survivors, self.store["confirm"], self.key_set)
-        return "upload"
+        return "keys"
 
 
 class Recoverable(Masked):
     """`mask` with dropouts."""
 
-    stages = {"upload": _Upload, "confirm": _Confirm, "reveal": _Reveal}
+    stages = {"keys": _Keys, "upload": _Upload, "confirm": _Confirm, "reveal": _Reveal}
 
     def offer_bytes(self, cohort_size: int) -> int:
         return escrow.offer_bytes(cohort_size)
@@ -159,6 +172,8 @@ class Recoverable(Masked):
     def answer(self, session: Session, request: Request, layout: bytes) -> tuple[bytes, bytes]:
         memory = session.memory
         if request.ask == "keys":
+            return NOTHING, escrow.offer(session, memory.round)
+        if request.ask == "offer":
             return NOTHING, self.offer(session)
         if not memory.offered:
             return super().answer(session, request, layout)
