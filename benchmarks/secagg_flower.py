@@ -85,10 +85,14 @@ def timed(system, *arguments, **options):
     return outcome, time.process_time() - start
 
 
-def main():
+def prepare_flower():
     logging.getLogger("flwr").setLevel(logging.ERROR)
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
     gc.freeze()
+
+
+def main():
+    prepare_flower()
     for clients, values, dropouts, drop, repeats in CASES:
         vectors = np.random.default_rng(0).uniform(-8, 8, (clients, values)).astype(np.float32)
         truth, times, outcomes = vectors[drop:].sum(axis=0, dtype=np.float64), defaultdict(list), {}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 # Each name is imported when first used, so that importing the package loads neither torch nor pandas.
 _HOMES = {
     "Agreement": "embedding.agreement",
+    "ArrayClient": "embedding.array_client",
     "Client": "embedding.client",
     "Coordinator": "embedding.coordinator",
     "Identity": "crypto.identity",
@@ -15,6 +16,7 @@ _HOMES = {
     "Policy": "dp.ledger",
     "RunError": "errors",
     "SecureFedError": "errors",
+    "StatisticsClient": "embedding.statistics",
     "audit": "audit",
     "draft_plan": "rul.drafting.draft",
     "fix": "dp.fix",
@@ -32,8 +34,10 @@ if TYPE_CHECKING:
     from securefed.dp.ledger import Ledger as Ledger
     from securefed.dp.ledger import Policy as Policy
     from securefed.embedding.agreement import Agreement as Agreement
+    from securefed.embedding.array_client import ArrayClient as ArrayClient
     from securefed.embedding.client import Client as Client
     from securefed.embedding.coordinator import Coordinator as Coordinator
+    from securefed.embedding.statistics import StatisticsClient as StatisticsClient
     from securefed.errors import InputError as InputError
     from securefed.errors import RunError as RunError
     from securefed.errors import SecureFedError as SecureFedError

@@ -120,10 +120,10 @@ def test_a_pad_of_zero(tmp_path, options):
 
 
 def test_missing_encryption(tmp_path):
-    def no_pads(length, *_, **__):
-        return [(slice(None), np.zeros(length, np.int64))]
+    def no_pads(keys, seed, length):
+        return np.zeros((len(keys), length), np.int64)
 
-    assert "hiding" in findings(with_fault(tmp_path, ckks, "_products", no_pads, aggregation="ckks"))
+    assert "hiding" in findings(with_fault(tmp_path, ckks, "products", no_pads, aggregation="ckks"))
 
 
 @pytest.mark.parametrize(("scheme", "period"), [("mask", 1), ("mask", 3), ("ckks", 1)])

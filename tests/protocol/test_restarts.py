@@ -165,7 +165,7 @@ def test_a_client_that_caught_up_is_not_lost_when_the_coordinator_forgets_it(tmp
         requests = sites.coordinator.requests()
         for name in requests.keys() - {"c3"}:
             sites.coordinator.receive(sites.clients[name].handle(requests[name]))
-        if sites.coordinator.missing == ("c3",):
+        if sites.coordinator.missing == ("c3",) and sites.coordinator.round < 4:
             sites.coordinator.move_on()
     while field(request := sites.coordinator.requests()["c3"], "ask") == "sync":
         sites.coordinator.receive(sites.clients["c3"].handle(request))

@@ -126,7 +126,7 @@ def test_a_ckks_upload_does_not_open_with_all_that_another_client_knows():
     seed = colluder.round_context(statement(upload, simulation.manifest).subject)
 
     def opened(key):
-        return ckks.decrypt(payload(upload)[: 6 * LENGTH], key, seed)
+        return ckks.decrypt(payload(upload)[: 6 * LENGTH], ckks.products([key], seed, LENGTH)[0])
 
     own, summed = scheme.own_key(colluder), scheme.summed_key(colluder)
     others = (np.frombuffer(summed, np.int64) - np.frombuffer(own, np.int64)) % MODULUS

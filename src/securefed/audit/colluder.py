@@ -30,9 +30,10 @@ class Disclosure:
         context = messages.round_context(upload.run, upload.round, upload.head, upload.subject)
         if isinstance(scheme, Encrypted):
             ciphertext = payload[: scheme.vector_bytes(shape)]
-            tried = (scheme.own_key(session), scheme.summed_key(session))
-            plaintexts = [ckks.decrypt(ciphertext, key, context) for key in tried]
-            plaintexts.append(ckks.centred(ckks.unpack(ciphertext)))
+            tried = ckks.products(
+                [scheme.own_key(session), scheme.summed_key(session)], context, ckks.coefficients(shape)
+            )
+            plaintexts = [ckks.decrypt(ciphertext, product) for product in (*tried, np.zeros_like(tried[0]))]
             return ckks.decode(shape, min(plaintexts, key=lambda own: np.abs(own).max()))
         if isinstance(scheme, Masked):
             known.pairs[session.index] = scheme.pair_seeds(session)

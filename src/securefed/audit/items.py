@@ -13,6 +13,7 @@ from securefed.audit.simulator import AnyTask, Simulator
 from securefed.dp.modules import copy_of
 from securefed.dp.nested import map_tensors
 from securefed.embedding.agreement import Agreement
+from securefed.embedding.configurations import ModuleConfiguration
 from securefed.embedding.reading import inputs_and_targets
 from securefed.embedding.task import Loss, ModuleTask, Penalty
 from securefed.errors import InputError
@@ -39,7 +40,7 @@ class ItemSimulator(Simulator):
         super().__init__(
             {
                 name: ModuleTask(
-                    agreement.configuration, name, items, module, loss, agreement.start, penalty=penalty
+                    _settings(agreement), name, items, module, loss, agreement.start, penalty=penalty
                 )
                 for name, items in _by_client(data, manifest.names).items()
             }
@@ -75,6 +76,11 @@ class ItemSimulator(Simulator):
         return np.concatenate([weights.ravel() for weights in task.learner.export().values()], dtype=float)
 
 
+def _settings(agreement: Agreement) -> ModuleConfiguration:
+    assert isinstance(agreement.configuration, ModuleConfiguration)
+    return agreement.configuration
+
+
 def _signed_agreement(manifest: Manifest, module: nn.Module, given: Agreement | None) -> Agreement:
     """The agreement behind `manifest`, with the starting weights of the `given` one, or else of `module`.
 
@@ -94,7 +100,7 @@ def _signed_agreement(manifest: Manifest, module: nn.Module, given: Agreement | 
     agreement = Agreement(json.dumps(tables), drafted.start)
     if agreement.manifest.document == manifest.document:
         return agreement
-    ours, signed = set(drafted.configuration.trainable or ()), agreement.configuration.trainable
+    ours, signed = set(_settings(drafted).trainable or ()), _settings(agreement).trainable
     cause = "its weights, or their shapes, are not those that the run began with"
     if signed is not None and (differing := ours ^ set(signed)):
         cause = f"only {'this module' if min(differing) in ours else 'the run'} trains {min(differing)}"

@@ -209,6 +209,10 @@ def _simulator(
         if embedded:
             raise InputError(f"{next(iter(embedded))} is for an embedded run, and this run has a plan")
         return FleetSimulator(experiment_of(folder, plan, data, model))
+    if isinstance(manifest.plan, dict) and "task" in manifest.plan:
+        raise InputError(
+            f"the members' own code makes the {manifest.plan['task']}, so it cannot be run again here"
+        )
     if model is not None:
         raise InputError("model is for a run with a plan: an embedded run takes module, loss and data")
     if data is None or not {"module", "loss"} <= embedded.keys():

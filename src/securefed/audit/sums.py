@@ -24,6 +24,8 @@ CONTENTS = {
         "For a few ranges of the predicted life, how much of the assets' time ends in a failure, and whether "
         "failures come earlier, later or more scattered than the model predicts."
     ),
+    "weight": "The total of the weights that the clients' trainers gave in the first round.",
+    "statistics": "The number of assets, and the sums behind the means and histograms that were agreed on.",
     "sum": "The arrays that the clients gave.",
 }
 UNKNOWN = "This version of securefed sends no such sum."

@@ -7,7 +7,7 @@ coefficients beyond the vector's end are not sent. A plaintext here is SCALE * x
 
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -51,7 +51,7 @@ def key_of(parts: Iterable[Mask]) -> bytes:
     for seed, subtract in parts:
         polynomial = next(_uniform_polynomials(seed)).view(np.int64)
         key += -polynomial if subtract else polynomial
-    return (key % MODULUS).tobytes()
+    return _reduced(key).tobytes()
 
 
 def encode(tally: Tally, error_seed: bytes) -> Plaintext:
@@ -70,28 +70,32 @@ def decode(shape: Shape, plaintext: Plaintext) -> Tally:
     return tally
 
 
-def encrypt(plaintext: Plaintext, key: bytes, public_seed: bytes) -> bytes:
-    """Encrypt `plaintext` under the client's own `key`.
+def products(keys: Sequence[bytes], public_seed: bytes, length: int) -> NDArray[np.int64]:
+    """The first `length` coefficients of a * key, as a row for each of one or two `keys`.
 
     All clients derive the polynomials a from `public_seed`, which must serve for one sum only.
     """
-    hidden = np.empty_like(plaintext)
-    for part, product in _products(len(plaintext), key, public_seed):
-        hidden[part] = (product + plaintext[part]) % MODULUS
-    return _pack(hidden)
+    rows, starts = np.empty((len(keys), length), np.int64), range(0, length, DEGREE)
+    with seal.ring() as ring:
+        factors = islice(_uniform_polynomials(public_seed), len(starts))
+        for start, chunk in zip(starts, ring.products(keys, factors), strict=True):
+            rows[:, start : start + DEGREE] = chunk[:, : length - start]
+    return rows
 
 
-def decrypt(ciphertext: Buffer, summed_key: bytes, public_seed: bytes) -> Plaintext:
-    """Open `ciphertext`, the sum of all clients' uploads, with the sum of their keys and their seed."""
-    values = unpack(ciphertext)
-    for part, product in _products(len(values), summed_key, public_seed):
-        values[part] = centred(values[part] - product)
-    return values
+def encrypt(plaintext: Plaintext, product: NDArray[np.int64]) -> bytes:
+    """Encrypt `plaintext`, given the `product` with the client's own key."""
+    return _pack(_reduced(product + plaintext))
+
+
+def decrypt(ciphertext: Buffer, product: NDArray[np.int64]) -> Plaintext:
+    """Open `ciphertext`, the sum of all clients' uploads, given the `product` with the sum of their keys."""
+    return centred(unpack(ciphertext) - product)
 
 
 def centred(values: NDArray[np.int64]) -> NDArray[np.int64]:
     """The remainders of `values` by the modulus that lie nearest to zero."""
-    return (values + MODULUS // 2) % MODULUS - MODULUS // 2
+    return _reduced(values + MODULUS // 2) - MODULUS // 2
 
 
 class EncryptedTally:
@@ -109,7 +113,7 @@ class EncryptedTally:
 
     def payload(self) -> Buffer:
         """The sum so far, in the form of an upload."""
-        return _pack(self._sum % MODULUS) + wrapped(self._tag, self._tag_bytes)
+        return _pack(_reduced(self._sum)) + wrapped(self._tag, self._tag_bytes)
 
 
 def unpack(ciphertext: Buffer) -> NDArray[np.int64]:
@@ -125,12 +129,9 @@ def _pack(values: NDArray[np.int64]) -> bytes:
     return b"".join([values.astype(WORD).data, (values >> 32).astype(_HALF_WORD).data])
 
 
-def _products(length: int, key: bytes, public_seed: bytes) -> Iterator[tuple[slice, NDArray[np.int64]]]:
-    with seal.ring() as ring:
-        starts = range(0, length, DEGREE)
-        factors = islice(_uniform_polynomials(public_seed), len(starts))
-        for start, product in zip(starts, ring.products(key, factors), strict=True):
-            yield slice(start, start + DEGREE), product[: length - start]
+def _reduced(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """NumPy divides by a constant several times faster than it takes a remainder."""
+    return values - values // MODULUS * MODULUS
 
 
 def _uniform_polynomials(seed: bytes) -> Iterator[NDArray[np.uint64]]:

@@ -3,10 +3,9 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -40,17 +39,18 @@ class Ring:
         # Form, polynomials, degree, primes, scale and correction factor
         self._pair_head = self._parameters + struct.pack("<?QQQdQ", True, 2, DEGREE, 1, 1.0, 1)
 
-    def products(self, key: bytes, factors: Iterator[NDArray[np.uint64]]) -> Iterator[NDArray[np.int64]]:
-        """The coefficients of a * `key` for each a in `factors`. Both are given in NTT form."""
-        body = self._parameters + struct.pack("<Qd", DEGREE, 1.0) + self._array(np.frombuffer(key, np.uint64))
-        secret = self._load(self._api.Plaintext(), body)
-        # SEAL works only on pairs of polynomials, as ciphertexts, and refuses a second half of zero. A lone
-        # one is paired with itself, which SEAL compresses fast.
-        for two in batched(factors, 2, strict=False):
-            pair = self._load(self._api.Ciphertext(), self._pair_head + self._array(two[0], two[-1]))
-            self._evaluator.multiply_plain_inplace(pair, secret)
-            self._evaluator.transform_from_ntt_inplace(pair)
-            yield from self._read(pair).reshape(2, DEGREE)[: len(two)]
+    def products(
+        self, keys: Sequence[bytes], factors: Iterable[NDArray[np.uint64]]
+    ) -> Iterator[NDArray[np.int64]]:
+        """For each a in `factors`, the coefficients of a times each of one or two `keys`, all in NTT form."""
+        # SEAL works only on pairs of polynomials, as ciphertexts. A lone key is paired with itself.
+        both = self._array(*(np.frombuffer(key, np.uint64) for key in (keys[0], keys[-1])))
+        pair, product = self._load(self._api.Ciphertext(), self._pair_head + both), self._api.Ciphertext()
+        for factor in factors:
+            body = self._parameters + struct.pack("<Qd", DEGREE, 1.0) + self._array(factor)
+            self._evaluator.multiply_plain(pair, self._load(self._api.Plaintext(), body), product)
+            self._evaluator.transform_from_ntt_inplace(product)
+            yield self._read(product).reshape(2, DEGREE)[: len(keys)]
 
     def _read(self, pair: Any) -> NDArray[np.int64]:
         pair.save(self._path)

@@ -8,56 +8,49 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgpack
+import numpy as np
+import safetensors.numpy
 
 from securefed.crypto.identity import PublicIdentity
+from securefed.embedding.configurations import (
+    KINDS,
+    ArrayConfiguration,
+    MemberConfiguration,
+    ModuleConfiguration,
+    StatisticsConfiguration,
+)
+from securefed.embedding.named_arrays import as_numpy, check_names, dtype_of, is_tensor
 from securefed.errors import InputError
-from securefed.learning.configuration import STRATEGY_DEFAULTS, Configuration
+from securefed.learning.configuration import STRATEGY_DEFAULTS
+from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.manifest import Manifest, document_of
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class ModuleConfiguration(Configuration):
-    """An agreement's settings. `trainable` and `frozen` are None if it does not record them."""
+# What an agreement takes where securefed does not do the training
+_SUM_OPTIONS = {"aggregation", *Aggregation.model_fields, "epsilon", "delta", "unit", "trust"} - {"scheme"}
 
-    always_signed = (*Configuration.always_signed, "format", "personal")
-
-    format: Literal[1] = 1
-    members: tuple[tuple[str, str], ...]  # names and public identities
-    personal: tuple[str, ...] = ()
-    trainable: tuple[str, ...] | None = None  # parameters, in the order in which they are summed
-    frozen: tuple[str, ...] | None = None  # submodules that stay in eval mode, so that their buffers stay
-    buffers: Literal["own", "averaged"] = "own"  # what becomes of the other buffers, outside personal layers
-
-    @property
-    def senders(self) -> int:
-        return len(self.members) // self.aggregation.cohorts
-
-    def check_settings(self) -> None:
-        """Refuse settings that contradict each other, or the guarantee."""
-        super().check_settings()
-        if self.privacy and self.buffers == "averaged":
-            raise InputError(
-                "averaging buffers would send statistics of the data without noise, so with epsilon they "
-                "stay at each client: leave the option buffers out"
-            )
+Members = Mapping[str, PublicIdentity | str]
 
 
 class Agreement:
     """The members, the settings and the weights to start from. All of it is public to every party.
 
-    Make one with `draft` or `from_bytes`. It never changes, so threads may share it.
+    Make one with `draft`, `for_arrays`, `for_statistics` or `from_bytes`. It never changes, so threads may
+    share it.
     """
 
     def __init__(self, document: str, start: bytes) -> None:
         """`document` is the configuration as JSON, and `start` the module's state as safetensors."""
         try:
             tables = json.loads(document)
-        except ValueError, RecursionError:
+            kind = KINDS[tables.get("task")]
+        except ValueError, RecursionError, LookupError, TypeError, AttributeError:
             raise InputError("these bytes are not an agreement") from None
         self._document, self.start = document, start
-        self.configuration = configuration = ModuleConfiguration.parse(tables).with_trust_settled()
+        self.configuration = configuration = kind.parse(tables).with_trust_settled()
         configuration.aggregation.check(len(configuration.members), private=configuration.privacy is not None)
         configuration.check_settings()
         if configuration.privacy and not configuration.privacy.guaranteed:
@@ -74,7 +67,7 @@ class Agreement:
     def draft(
         cls,
         module: nn.Module,
-        members: Mapping[str, PublicIdentity | str],
+        members: Members,
         *,
         strategy: str = "fedavg",
         personal: Sequence[str] = (),
@@ -98,8 +91,6 @@ class Agreement:
         from securefed.dp.modules import check_is_module, frozen_statistics, trainable
 
         check_is_module(module)
-        if not isinstance(members, Mapping):
-            raise InputError("members must map each client's name to its public identity")
         if strategy not in (strategies := ("fedavg", "fedper", *STRATEGY_DEFAULTS)):
             raise InputError(f"strategy must be one of {', '.join(strategies)}, not {strategy!r:.80}")
         if strategy == "fedper" and not personal:
@@ -107,9 +98,8 @@ class Agreement:
         weights = module.state_dict()
         if lazy := next((name for name, value in weights.items() if nn.parameter.is_lazy(value)), None):
             raise InputError(f"{lazy} belongs to a lazy layer, which has no weights yet: give its sizes")
-        keys = [(name, key.text if isinstance(key, PublicIdentity) else key) for name, key in members.items()]
         tables = {
-            "members": keys,
+            "members": _listed(members),
             "personal": personal,
             "trainable": list(trainable(module)),
             "frozen": frozen_statistics(module),
@@ -124,6 +114,86 @@ class Agreement:
         # Copies, because safetensors refuses tied weights.
         state = {name: value.cpu().contiguous().clone() for name, value in weights.items()}
         return cls(configuration.signed_json().decode(), safetensors.torch.save(state))
+
+    @classmethod
+    def for_arrays(
+        cls,
+        arrays: Mapping[str, Any],
+        members: Members,
+        *,
+        personal: Sequence[str] = (),
+        bound: float | None = None,
+        **options: Any,
+    ) -> Self:
+        """An agreement to average named arrays, which each member's `ArrayClient` trains in its own way.
+
+        Args:
+            arrays: the values to start from, as NumPy arrays by name or as a torch state dict.
+            members: maps each client's name to its public identity.
+            personal: names the arrays that each client keeps. "head" also names "head.weight".
+            bound: the most that a value may move in a round. By default it is 8, and there is none for up to
+                10,000 values. A larger bound makes the sum coarser.
+            options: `rounds`, the settings of aggregation, and `epsilon`, `delta`, `clip` and `trust`.
+        """
+        check_names(arrays, "arrays")
+        if len(libraries := {"torch" if is_tensor(value) else "numpy" for value in arrays.values()}) > 1:
+            raise InputError("arrays must be all NumPy arrays or all torch tensors")
+        start = {name: as_numpy(name, value) for name, value in arrays.items()}
+        kept = set()
+        for given in [personal] if isinstance(personal, str) else personal:
+            if not (named := {name for name in start if name == given or name.startswith(f"{given}.")}):
+                raise InputError(f"personal names {given!r}, and there is no such array")
+            kept |= named
+        tables = {
+            "task": "arrays",
+            "members": _listed(members),
+            "arrays": [(name, dtype_of(value)) for name, value in arrays.items()],
+            "library": libraries.pop(),
+            "bound": bound,
+        }
+        settings = _with_options(ArrayConfiguration.parse(tables), options, "rounds", "clip")
+        if settings.privacy:  # Noise would make nonsense of a counter.
+            kept |= {name for name, array in start.items() if array.dtype.kind != "f"}
+        if not any(array.size for name, array in start.items() if name not in kept):
+            raise InputError(
+                "no array is left to share: all are personal, empty or, with epsilon, whole numbers"
+            )
+        settings = settings.with_defaults({"unit": "client"}).model_copy(
+            update={"personal": tuple(sorted(kept))}
+        )
+        stored = {
+            str(number): np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+            for number, array in enumerate(start.values())
+        }
+        return cls(settings.with_trust_settled().signed_json().decode(), safetensors.numpy.save(stored))
+
+    @classmethod
+    def for_statistics(
+        cls,
+        members: Members,
+        *,
+        means: Mapping[str, tuple[float, float] | None] | Sequence[str] = (),
+        histograms: Mapping[str, Sequence[float]] | None = None,
+        **options: Any,
+    ) -> Self:
+        """An agreement to count the assets of each member's `StatisticsClient`, and to sum up their values.
+
+        Args:
+            members: maps each client's name to its public identity.
+            means: the columns to average. With epsilon, it maps each to its lowest and highest value.
+            histograms: maps columns to the edges of their bins, as `numpy.histogram` takes them.
+            options: the settings of aggregation, and `epsilon`, `delta`, `assets`, `unit` and `trust`.
+        """
+        if isinstance(means, str) or not isinstance(histograms or {}, Mapping) or not (means or histograms):
+            raise InputError('name some columns, as in means=["error"] or histograms={"age": [0, 50, 100]}')
+        tables = {
+            "task": "statistics",
+            "members": _listed(members),
+            "means": list((means if isinstance(means, Mapping) else dict.fromkeys(means)).items()),
+            "histograms": list((histograms or {}).items()),
+        }
+        settings = _with_options(StatisticsConfiguration.parse(tables), options, "assets")
+        return cls(settings.with_trust_settled().signed_json().decode(), b"")
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -145,3 +215,17 @@ class Agreement:
     def fingerprint(self) -> str:
         """For the members to compare with each other, by a way that does not pass the coordinator."""
         return self.manifest.fingerprint
+
+
+def _listed(members: Members) -> list[tuple[str, str]]:
+    if not isinstance(members, Mapping):
+        raise InputError("members must map each client's name to its public identity")
+    return [(name, key.text if isinstance(key, PublicIdentity) else key) for name, key in members.items()]
+
+
+def _with_options[Kind: MemberConfiguration](settings: Kind, options: Mapping[str, Any], *more: str) -> Kind:
+    """Refuses an option that only securefed's own training follows, unless it is among `more`."""
+    changed = settings.with_options(**options)
+    if odd := sorted(options.keys() - {*_SUM_OPTIONS, *more}):
+        raise InputError(f"{odd[0]} has no effect in this kind of agreement")
+    return changed

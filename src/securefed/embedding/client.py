@@ -14,19 +14,18 @@ from torch import nn
 from securefed.crypto.identity import Identity
 from securefed.dp.ledger import Ledger
 from securefed.embedding.agreement import Agreement
+from securefed.embedding.configurations import ModuleConfiguration
 from securefed.embedding.items import Items
+from securefed.embedding.member import Member, settings_of
 from securefed.embedding.task import Loss, ModuleTask, Penalty
 from securefed.embedding.validation import Metric, Validation
 from securefed.errors import InputError, RunError
-from securefed.learning.client import TaskClient
 from securefed.learning.network import Checkpoint, NetworkLearner
 from securefed.learning.policy import check_policy
 from securefed.learning.progress import Progress
-from securefed.protocol.refusals import Outdated
-from securefed.protocol.witness import default_witness
 
 
-class Client(TaskClient):
+class Client(Member):
     """Trains a copy of a torch module. Pass each request to `handle`, and send back what it returns.
 
     Args:
@@ -69,20 +68,15 @@ class Client(TaskClient):
         validation_data: Sequence[Any] | None = None,
         metrics: Mapping[str, Metric] | None = None,
     ) -> None:
-        for given, kind in ((agreement, Agreement), (identity, Identity)):
-            if not isinstance(given, kind):
-                raise InputError(f"expected a securefed.{kind.__name__}, not a {type(given).__name__}")
+        settings = settings_of(agreement, identity, ModuleConfiguration)
         if on_round is None and (validation_data is not None or metrics):
             raise InputError(
                 "validation_data and metrics have no effect without on_round, which gets the scores"
             )
-        check_policy(agreement.configuration, allow, ledger)  # before the trial, which reads all the data
-        path = None if folder is None else Path(folder)
-        if path and witness is None:
-            witness = default_witness(identity.public)
+        check_policy(settings, allow, ledger)  # before the trial, which reads all the data
         with torch.inference_mode(False), torch.enable_grad():  # whatever the host has set
             self._task = task = ModuleTask(
-                agreement.configuration,
+                settings,
                 identity.public.text,
                 data,
                 module,
@@ -95,11 +89,11 @@ class Client(TaskClient):
             self._learner = task.learner
             self._validation = self._validation_of(validation_data, metrics or {})
             super().__init__(
-                agreement.manifest,
+                agreement,
                 identity,
                 task,
-                folder=path,
-                witness=None if witness is None else Path(witness),
+                folder=folder,
+                witness=witness,
                 ledger=ledger,
                 allow=allow,
                 on_round=self._note_round,
@@ -125,8 +119,7 @@ class Client(TaskClient):
         with self._lock, torch.inference_mode(False):
             if self._reporting is not None:
                 return self._task.result(self._unreported[self._reporting])
-            if not self.done and not isinstance(self.ended, Outdated):
-                raise RunError("the run has not ended, so the other clients have not confirmed this model")
+            self._check_is_over()
             return self._task.result()
 
     def _model_of(self, round: int) -> nn.Module:

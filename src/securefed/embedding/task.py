@@ -20,7 +20,7 @@ from securefed.dp.modules import (
     trainable,
 )
 from securefed.dp.nested import Nested, tensors_of
-from securefed.embedding.agreement import ModuleConfiguration
+from securefed.embedding.configurations import ModuleConfiguration
 from securefed.embedding.items import Items
 from securefed.embedding.trial import try_out
 from securefed.errors import InputError

@@ -1,12 +1,11 @@
 """FedAvg and FedPer with local epochs: without differential privacy, or with a whole client as its unit."""
 
-from dataclasses import replace
-
 import numpy as np
 from torch import Tensor
 
 from securefed.errors import RunError
 from securefed.learning.budget import Budget
+from securefed.learning.clipping import clipped
 from securefed.learning.examples import Draw, Indices
 from securefed.learning.network import MAX_MOVE, Objective
 from securefed.learning.optimiser import optimiser_of
@@ -68,8 +67,7 @@ class ClientPrivateAveraging(LocalEpochs):
     def __init__(self, objective: Objective, settings: TrainingSettings, budget: Budget) -> None:
         super().__init__(objective, settings)
         self._clip, self._clients = budget.privacy.clip, budget.senders
-        query = budget.query("update", self.shared_size, budget.round_charge(settings.rounds), self._clip)
-        self._query = replace(query, segments=(Segment(self.shared_size, self._clip),))
+        self._query = budget.client_query("update", self.shared_size, settings.rounds)
 
     def describe(self) -> Query | None:
         return self._query if self.round < self.settings.rounds else None
@@ -79,10 +77,7 @@ class ClientPrivateAveraging(LocalEpochs):
             move = self._train()
         except Exception:  # Stopping here would tell of the data.
             return np.zeros(self.shared_size)
-        norm = float(np.linalg.norm(move))
-        if not np.isfinite(norm):
-            return np.zeros_like(move)
-        return np.clip(move * (self._clip / max(norm, self._clip)), -self._clip, self._clip)
+        return clipped(move, self._clip)
 
     def absorb(self, total: Vector) -> None:
         self.apply_move(total / self._clients)

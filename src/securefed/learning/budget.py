@@ -86,6 +86,11 @@ class Budget:
         norm = (min(self.senders, ROUGHNESS) if self.privacy.unit == "asset" else 1) * self.units * clip
         return Query(label, (segment,), charge, clip, self.privacy.trust == "distributed", norm)
 
+    def client_query(self, label: str, length: int, rounds: int) -> Query:
+        """The sum of the clients' clipped moves of this `length`, in each of so many `rounds`."""
+        query = self.query(label, length, self.round_charge(rounds), self.privacy.clip)
+        return replace(query, segments=(Segment(length, self.privacy.clip),))
+
     def terms(self, rounds: int, share: float = 0.0) -> Terms:
         """What a site's ledger is asked to admit: `rounds` of training, and a `share` for full-batch sums.
 

@@ -18,6 +18,16 @@ def clip_factors(norms: NDArray[np.float64], clip: float) -> NDArray[np.float64]
     return clip / np.maximum(norms, clip)
 
 
+def clipped(move: Vector, clip: float) -> Vector:
+    """A client's whole `move`, brought within the norm `clip` in place. Without a finite norm it is zero."""
+    with np.errstate(over="ignore"):
+        norm = float(np.linalg.norm(move))
+    if not np.isfinite(norm):
+        return np.zeros_like(move)
+    move *= clip / max(norm, clip)
+    return np.clip(move, -clip, clip, out=move)
+
+
 @dataclass(frozen=True)
 class ClippedSums:
     """Noisy sums of one clipped vector for each unit, which is an asset or a whole client.

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from securefed.protocol.schemes import Scheme
 
 PAYLOAD_BUDGET = 2**25  # bytes of payloads that the transcript keeps before it turns to a sample
+MOST_KEPT = 2**28  # and after which it keeps only their hashes
 
 
 @dataclass
@@ -139,7 +140,8 @@ class CoordinatorRun:
         rules, turn = self.manifest.rules, round // self.manifest.rules.cohorts
         # The sample is of pairs of turns, 2^k and 2^k + 1, in which an audit can look for a reused mask.
         sampled = turn.bit_count() == 1 or (turn - 1).bit_count() == 1
-        keep = rules.transcript == "all" or round < self.state.sampling_from or sampled or not payload
+        has_room = self.state.kept < MOST_KEPT and (round < self.state.sampling_from or sampled)
+        keep = rules.transcript == "all" or has_room or not payload
         if self.store.log(round, kind, sender, header, payload if keep else None) and keep:
             self.state.kept += len(payload)
 

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from securefed.crypto import ckks, keys, masking, tags
 from securefed.crypto.masking import Mask
 from securefed.crypto.ring import WORD, Buffer, Shape, Tally, wrapped
+from securefed.protocol.manifest import Manifest
 from securefed.protocol.schemes.mask import Masked, check_tag, pads_of, tag_of
 from securefed.protocol.session import Session
 
@@ -17,6 +19,10 @@ class Encrypted(Masked):
     """`ckks`. The tag covers the plaintext with its error, so no change to a ciphertext goes unnoticed."""
 
     hidden_as = "ciphertext"
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest)
+        self._openings: dict[bytes, NDArray[np.int64]] = {}  # by the round's context
 
     def tag_bytes(self, shape: Shape) -> int:
         return _TAG_BYTES
@@ -37,13 +43,20 @@ class Encrypted(Masked):
         )
         covers = [*pads_of(session, context, [session.index]), *self.masks(session, context)]
         tag = tag_of_plaintext(session, context, plaintext) + masking.on_tag(covers, _TAG_BYTES)
-        return ckks.encrypt(plaintext, self.own_key(session), context) + wrapped(tag, _TAG_BYTES)
+        # SEAL multiplies two keys for the price of one, so the product that opens the sum is kept for later.
+        own, opening = ckks.products(
+            [self.own_key(session), self.summed_key(session)], context, len(plaintext)
+        )
+        self._openings = {context: opening}
+        return ckks.encrypt(plaintext, own) + wrapped(tag, _TAG_BYTES)
 
     def open(
         self, session: Session, shape: Shape, payload: Buffer, layout: bytes, contributors: Sequence[int]
     ) -> Tally:
         context = session.round_context(layout)
-        plaintext = ckks.decrypt(payload[:-_TAG_BYTES], self.summed_key(session), context)
+        if (opening := self._openings.pop(context, None)) is None:
+            (opening,) = ckks.products([self.summed_key(session)], context, ckks.coefficients(shape))
+        plaintext = ckks.decrypt(payload[:-_TAG_BYTES], opening)
         pads = masking.on_tag(pads_of(session, context, contributors), _TAG_BYTES)
         received = int.from_bytes(payload[-_TAG_BYTES:], "little") - pads
         check_tag(received, tag_of_plaintext(session, context, plaintext), _TAG_BYTES)

@@ -28,7 +28,12 @@ def payload_of(message: Message) -> bytes | None:
     """None for an error, and for any message that is not securefed's."""
     if message.metadata.message_type != MESSAGE_TYPE or not message.has_content():
         return None
-    records, parts = message.content.config_records, []
+    return unpacked(message.content)
+
+
+def unpacked(content: RecordDict) -> bytes | None:
+    """The payload in what `content` gave, and None for any other records."""
+    records, parts = content.config_records, []
     for index in range(len(records)):
         record = records.get(_record_name(index))
         part = record.get("bytes") if record else None
