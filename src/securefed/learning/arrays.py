@@ -28,6 +28,7 @@ class ArrayLearner(Findings):
     """Averages what `fit` makes of the `start` for so many `rounds`. Arrays named in `personal` stay here.
 
     `fit` gives arrays of the right names and shapes, and does not change those that it gets.
+    The arrays in `start` are changed in place.
     """
 
     def __init__(self, start: Tensors, fit: Fit, personal: Collection[str], rounds: int) -> None:
@@ -75,13 +76,11 @@ class ArrayLearner(Findings):
 
     def _move(self, total: Vector, factor: float) -> None:
         total *= factor
-        for name, array, part in self._parts(total):
+        for _, array, part in self._parts(total):
             step = part if array.dtype.kind == "f" else np.rint(part).astype(np.int64)
-            moved = np.empty_like(array, order="C")
             np.add(
-                array, step.astype(array.dtype) if array.dtype.kind == "u" else step, moved, casting="unsafe"
+                array, step.astype(array.dtype) if array.dtype.kind == "u" else step, array, casting="unsafe"
             )
-            self._found[f"array {name}"] = moved
         self._found["round"] = np.array(self.round + 1)
 
 
