@@ -77,6 +77,43 @@ def test_clients_that_miss_a_sum_are_left_out_of_just_that_average():
         assert client.arrays()["w"] == pytest.approx(expected["w"], abs=1e-12)
 
 
+@pytest.mark.parametrize("weights", [(0, 1000, 1000), (1e6, 1, 50), (5, 0, 1e6)])
+def test_weights_may_change_widely_from_round_to_round(weights):
+    def fit(arrays, round):
+        return {"w": arrays["w"] + (1e-4 if weights[round] else np.nan)}, weights[round]
+
+    clients = run(Agreement.for_arrays({"w": np.zeros(20_000)}, MEMBERS, rounds=3), lambda _: fit)
+    assert clients["a"].arrays()["w"][0] == pytest.approx(1e-4 * np.count_nonzero(weights), rel=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"epsilon": 8}], ids=str)
+def test_running_statistics_have_no_bound_and_get_no_noise(options):
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 3000))
+
+    def fit(state, round):
+        return state | {"0.running_var": torch.full((4,), 1e6)}, None if options else 1
+
+    found = run(Agreement.for_arrays(module.state_dict(), MEMBERS, rounds=1, **options), lambda _: fit)[
+        "a"
+    ].arrays()
+    assert found["0.running_var"].tolist() == pytest.approx([1e6] * 4)
+
+
+def test_a_personal_array_that_is_tied_to_a_shared_one_is_refused():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    module[1].weight = module[0].weight
+    with pytest.raises(InputError, match=r"'0\.weight' is tied to the personal '1\.weight'"):
+        Agreement.for_arrays(module.state_dict(), MEMBERS, personal=["1"])
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.uint8, 300), (np.int64, 0.5), (np.float16, 1e5)])
+def test_a_value_that_the_dtype_cannot_hold_is_named(dtype, value):
+    with pytest.raises(InputError, match=r"'w' values that .* cannot hold"):
+        run(
+            Agreement.for_arrays({"w": np.zeros(1, dtype)}, MEMBERS), lambda _: lambda *_: ({"w": [value]}, 1)
+        )
+
+
 def test_cohorts_take_the_rounds_in_turn():
     start = {"w": np.zeros(4)}
     agreement = Agreement.for_arrays(start, MEMBERS, rounds=3, cohorts=2, colluders=0, accept_exposure=True)

@@ -42,6 +42,16 @@ def test_without_epsilon_they_are_those_of_the_pooled_data(scheme):
     assert found.histograms["age"].tolist() == np.histogram(POOLED["age"], EDGES)[0].tolist()
 
 
+def test_columns_may_have_pandas_missing_values_and_a_member_no_assets():
+    table = pd.DataFrame(
+        {"hit": pd.array([True, None, False], "boolean"), "size": pd.Series([1, None, 4], dtype=object)}
+    )
+    found = run(
+        Agreement.for_statistics(MEMBERS, means=table.columns), {"a": table, "b": table, "c": table[:0]}
+    )
+    assert (found.statistics().count, found.statistics().means) == (6, {"hit": 0.5, "size": 2.5})
+
+
 def test_with_epsilon_they_are_charged_and_have_the_charged_noise():
     edges = np.arange(2001.0)
     client = run(Agreement.for_statistics(MEMBERS, assets=2400, **PRIVATE | {"histograms": {"age": edges}}))
@@ -77,7 +87,7 @@ def test_one_unit_moves_the_vector_by_at_most_the_clip(options):
         ({"age": [1], "error": [np.inf]}, "'error' has the value inf"),
         ({"age": [1], "error": 0.5}, "one number for each asset"),
         ({"age": ["old"], "error": [0.5]}, "real numbers"),
-        ({"age": [], "error": []}, "'a' has no assets"),
+        (pd.DataFrame({"age": pd.to_datetime(["2020-01-01"]), "error": [0.5]}), "real numbers"),
     ],
 )
 def test_bad_values_are_named_before_joining(values, words):

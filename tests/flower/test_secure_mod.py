@@ -13,7 +13,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from securefed import Identity, InputError, RunError
 from securefed.flower import SecureMod, SecureStrategy
-from securefed.flower.replies import BEGIN
+from securefed.flower.replies import BEGIN, Form
 from securefed.transport.flower.envelope import unpacked
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/flower_quickstart/regression.py"))
@@ -51,7 +51,7 @@ def test_a_strategy_gets_the_model_and_the_metrics_that_it_would_unprotected(nam
         assert dict(getattr(result, kind)[3]) == pytest.approx(dict(getattr(expected, kind)[3]))
     assert grid.exchanges == 3 * 2 * 4
     assert not any(reply.content.array_records or reply.content.metric_records for reply in grid.replies)
-    assert not list(Path(os.environ["XDG_STATE_HOME"]).glob(f"securefed/flower/{fingerprint(configs[0])}*"))
+    assert not list(Path(os.environ["XDG_STATE_HOME"]).glob(f"securefed/flower/{fingerprint(configs[0])}/*"))
 
 
 def fingerprint(config):
@@ -122,22 +122,52 @@ def test_nodes_that_get_different_instructions_upload_nothing(record, tmp_path):
     assert grid.exchanges == 1
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"), [("raises", "engine 17"), ("diverges", "'0' times its weight"), ("policy", "no-dp")]
-)
+@pytest.mark.parametrize(("fault", "words"), [("raises", "engine 17"), ("policy", "no-dp")])
 def test_the_cause_of_a_failure_stays_at_the_node(fault, words, tmp_path, caplog):
     def train(message, context):
-        if fault == "raises":
-            raise KeyError("engine 17")
-        reply = EXAMPLE["train"](message, context)
-        reply.content["arrays"] = ArrayRecord([np.full(8, np.nan)])
-        return reply
+        raise KeyError("engine 17")
 
     grid = DirectGrid(app_of(train, allow=[] if fault == "policy" else ["no-dp"]), write_roster(tmp_path, 3))
     with pytest.raises(RunError, match="no node has answered"):
         run(tmp_path, grid)
     assert {reply.error.reason for reply in grid.replies} == {"this site does not answer that"}
     assert words in caplog.text
+
+
+@pytest.mark.parametrize("record", ["arrays", "metrics"])
+def test_a_value_out_of_range_spoils_its_sum_and_does_not_show_whose_it_is(
+    record, tmp_path, caplog, monkeypatch
+):
+    def train(message, context):
+        reply = EXAMPLE["train"](message, context)
+        if context.node_config["partition-id"] == 1:  # Its metrics have another order too.
+            spoilt = {
+                "arrays": ArrayRecord([np.full(8, 1e30)]),
+                "metrics": MetricRecord({"num-examples": 9, "loss": np.nan}),
+            }
+            reply.content[record] = spoilt[record]
+        return reply
+
+    grid, mean, totals = DirectGrid(app_of(train), write_roster(tmp_path, 3)), Form.mean, []
+    monkeypatch.setattr(Form, "mean", lambda form, total: totals.append(total) or mean(form, total))
+    if record == "arrays":
+        with pytest.raises(RunError, match="some node's '0'"):
+            run(tmp_path, grid)
+    else:
+        assert np.isnan(run(tmp_path, grid).train_metrics_clientapp[1]["loss"])
+    assert abs(totals[0][0 if record == "arrays" else 8]) > 1e9  # and not the sum of the other nodes
+    assert all(reply.has_content() for reply in grid.replies)
+    assert "times its weight" in caplog.text
+
+
+def test_an_abandoned_sum_is_deleted_a_day_later(tmp_path):
+    configs = write_roster(tmp_path, 3)
+    sums = Path(os.environ["XDG_STATE_HOME"], "securefed/flower", fingerprint(configs[0]))
+    for name in ("old", "running"):
+        (sums / name).mkdir(parents=True)
+    os.utime(sums / "old", (0, 0))
+    run(tmp_path, DirectGrid(app_of(), configs))
+    assert [path.name for path in sums.iterdir()] == ["running"]
 
 
 def test_a_node_without_the_mod_stops_the_run(tmp_path):

@@ -82,6 +82,22 @@ def test_a_run_that_is_over_keeps_no_key(rules, finished, tmp_path):
     assert (on_disk(sites, keys), in_memory(client, keys)) == (0, 0)
 
 
+def test_a_running_clients_files_hold_no_secret_of_an_earlier_rounds_noise(tmp_path):
+    sites, secrets = Sites(tmp_path, Aggregation(), rounds=12), []
+    for round in range(1, 12):
+        sites.until(round, "upload")
+        secrets.append(sites.clients["c0"]._memory.round_secret)
+    assert (on_disk(sites, secrets[:-1]), on_disk(sites, secrets[-1:])) == (0, 1)
+
+
+def test_a_closed_ckks_client_keeps_no_product_of_a_key():
+    with Simulation(Aggregation(scheme="ckks"), summers(3)) as simulation:
+        reach(simulation, "upload", round=1)
+        (opening,) = simulation.clients["c0"]._scheme._openings.values()
+        assert opening.base is None
+    assert not simulation.clients["c0"]._scheme._openings
+
+
 @SCHEMES
 def test_a_sum_that_fails_its_check_leaves_no_key_in_its_error(rules, tmp_path):
     sites = Sites(tmp_path, rules)

@@ -19,8 +19,9 @@ from securefed.embedding.configurations import (
     ModuleConfiguration,
     StatisticsConfiguration,
 )
-from securefed.embedding.named_arrays import as_numpy, check_names, dtype_of, is_tensor
+from securefed.embedding.named_arrays import as_numpy, check_names, dtype_of, is_tensor, place_of
 from securefed.errors import InputError
+from securefed.learning.arrays import RUNNING_STATISTICS
 from securefed.learning.configuration import STRATEGY_DEFAULTS
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.manifest import Manifest, document_of
@@ -144,6 +145,11 @@ class Agreement:
             if not (named := {name for name in start if name == given or name.startswith(f"{given}.")}):
                 raise InputError(f"personal names {given!r}, and there is no such array")
             kept |= named
+        held = arrays if libraries == {"torch"} else start  # A list has no lasting place of its own.
+        places = {place_of(held[name]): name for name in kept if start[name].size}
+        for name in (name for name in start if name not in kept and start[name].size):
+            if twin := places.get(place_of(held[name])):
+                raise InputError(f"{name!r} is tied to the personal {twin!r}: make both personal, or neither")
         tables = {
             "task": "arrays",
             "members": _listed(members),
@@ -152,8 +158,10 @@ class Agreement:
             "bound": bound,
         }
         settings = _with_options(ArrayConfiguration.parse(tables), options, "rounds", "clip")
-        if settings.privacy:  # Noise would make nonsense of a counter.
-            kept |= {name for name, array in start.items() if array.dtype.kind != "f"}
+        if settings.privacy:  # Noise would make nonsense of a counter or a variance.
+            kept |= {
+                name for name in start if start[name].dtype.kind != "f" or name.endswith(RUNNING_STATISTICS)
+            }
         if not any(array.size for name, array in start.items() if name not in kept):
             raise InputError(
                 "no array is left to share: all are personal, empty or, with epsilon, whole numbers"
@@ -184,7 +192,11 @@ class Agreement:
             histograms: maps columns to the edges of their bins, as `numpy.histogram` takes them.
             options: the settings of aggregation, and `epsilon`, `delta`, `assets`, `unit` and `trust`.
         """
-        if isinstance(means, str) or not isinstance(histograms or {}, Mapping) or not (means or histograms):
+        if (
+            isinstance(means, str)
+            or not isinstance(histograms or {}, Mapping)
+            or not (len(means) or histograms)
+        ):
             raise InputError('name some columns, as in means=["error"] or histograms={"age": [0, 50, 100]}')
         tables = {
             "task": "statistics",

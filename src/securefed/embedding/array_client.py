@@ -6,7 +6,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from securefed.crypto.identity import Identity
 from securefed.dp.ledger import Ledger
@@ -51,6 +53,8 @@ class ArrayTask(Task[ArrayConfiguration, UserFit, dict[str, Any]]):
                 check_names(trained, "the first thing that fit returns")
             case _:
                 raise InputError("fit must return two things: the new arrays, and this client's weight")
+        if self.configuration.privacy:
+            weight = 1  # All clients weigh the same.
         weight = weight.item() if is_tensor(weight) and weight.numel() == 1 else weight
         if not isinstance(weight, Real) or not 0 <= float(weight) <= WIDE.bound:
             raise InputError(f"fit must give a weight from 0 to {WIDE.bound:.0e}, not {weight!r:.40}")
@@ -61,11 +65,15 @@ class ArrayTask(Task[ArrayConfiguration, UserFit, dict[str, Any]]):
         for name, array in arrays.items():
             if found[name].shape != array.shape:
                 raise InputError(f"fit gave {name!r} the shape {found[name].shape}, not {array.shape}")
-            if found[name].dtype.kind == "f" != array.dtype.kind and (found[name] % 1).any():
-                raise InputError(
-                    f"{name!r} has the dtype {array.dtype} in the agreement, and fit gave it fractions"
-                )
+            if found[name].dtype != array.dtype and not _fits(found[name], array.dtype):
+                raise InputError(f"fit gave {name!r} values that the agreement's {array.dtype} cannot hold")
         return found, float(weight)
+
+
+def _fits(values: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+    return bool((np.isinf(cast) == np.isinf(values) if dtype.kind == "f" else cast == values).all())
 
 
 class ArrayClient(Member):

@@ -40,6 +40,13 @@ def as_numpy(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
+def place_of(value: Any) -> tuple[str, int]:
+    """Where an array or a tensor begins in memory, which tied weights have in common."""
+    return (
+        (str(value.device), value.data_ptr()) if is_tensor(value) else ("cpu", np.asarray(value).ctypes.data)
+    )
+
+
 def as_given(arrays: Tensors, dtypes: Mapping[str, str], library: str) -> dict[str, Any]:
     """Copies of the `arrays`, with the order and the `dtypes` that the user's `library` had."""
     if library == "numpy":

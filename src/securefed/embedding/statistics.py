@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,14 +50,18 @@ class StatisticsTask(Task[StatisticsConfiguration, int, Statistics]):
 
     columns: Mapping[str, Vector]
 
+    def __post_init__(self) -> None:
+        if self.assets:  # A member may have none.
+            super().__post_init__()
+
     def _build_learner(self, budget: Budget | None) -> OneSum:
-        agreed, vector = self.configuration, np.concatenate([[len(self.assets)], *self._sums()])
+        agreed, vector = self.configuration, np.concatenate([[float(len(self.assets))], *self._sums()])
         query = Query("statistics", (Segment(len(vector), 2.0**140, 2.0**-80),))
         if budget:
             # No entry exceeds 1, so no asset's vector is longer than this.
             clip = math.sqrt(1 + 2 * len(agreed.means) + len(agreed.histograms))
             query = budget.query(query.label, len(vector), budget.share_charge(1.0), clip)
-            vector /= len(self.assets) if budget.privacy.unit == "client" else 1
+            vector /= max(len(self.assets), 1) if budget.privacy.unit == "client" else 1
         return OneSum(query, vector, lambda total: {"total": total})
 
     def digest(self) -> bytes:
@@ -132,9 +137,13 @@ class StatisticsClient(Member):
 
 def _column(values: Any, name: str) -> Vector:
     try:
-        column = as_numpy(name, values[name])
+        given = values[name]
     except LookupError, TypeError:
         raise InputError(f"values must have the column {name!r}, with one number for each asset") from None
+    if hasattr(given, "isna"):  # pandas, whose missing values need not be NaN
+        with suppress(ValueError, TypeError):
+            given = given.astype(object).to_numpy(float, na_value=np.nan)
+    column = as_numpy(name, given)
     if column.ndim != 1:
         raise InputError(f"{name!r} must have one number for each asset, and has the shape {column.shape}")
     return column.astype(np.float64)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ from securefed.transport.flower import envelope
 
 App = Callable[[Message, Context], Message]
 FORM, VECTOR = "form.json", "vector"
+STALE_SECONDS = 24 * 3600  # after which a sum of another run counts as abandoned
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +73,16 @@ class SecureMod:
         check_policy(roster, self._allow, None)
         # Flower starts a process for each message, so a sum's state lies in files.
         state = platformdirs.user_state_path("securefed", appauthor=False)
-        folder = state / "flower" / f"{identity.public.fingerprint.replace(' ', '')}-{context.run_id}"
+        sums = state / "flower" / identity.public.fingerprint.replace(" ", "")
+        folder = sums / str(context.run_id)
         if message.content.pop(BEGIN, None) is None:
             if (request := envelope.unpacked(message.content)) is None:
                 raise RunError("the server asks for a plain reply: wrap its strategy in SecureStrategy")
             return self._handle(request, roster, identity, folder)
 
-        shutil.rmtree(folder, ignore_errors=True)
+        for old in sums.glob("*"):
+            if old == folder or old.stat().st_mtime < time.time() - STALE_SECONDS:
+                shutil.rmtree(old)
         instruction, reply = _digest(message), app(message, context)
         if reply.has_error():
             raise RunError(f"the app answered with an error: {reply.error.reason}")

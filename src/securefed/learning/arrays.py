@@ -20,6 +20,8 @@ from securefed.protocol.learner import Query, Segment, Vector
 FEW_VALUES = 10_000
 WIDE = Segment(1, 2.0**60, 2.0**-60)
 DEFAULT_BOUND = 8.0
+RUNNING_STATISTICS = ("running_mean", "running_var")  # torch's names. They are in the units of the data.
+LEAST_SHARE = 2**-6  # of the last total of weights, below which a sum is too coarse to use
 
 Fit = Callable[[Tensors, int], tuple[Tensors, float]]
 
@@ -36,7 +38,10 @@ class ArrayLearner(Findings):
         self._fit, self._rounds, self._personal = fit, rounds, personal
         self._names = list(start)
         shared = [name for name in start if name not in personal]
-        self._shared = sorted(shared, key=lambda name: start[name].dtype.kind != "f")  # whole numbers last
+        self._unbounded = {
+            name for name in shared if start[name].dtype.kind != "f" or name.endswith(RUNNING_STATISTICS)
+        }
+        self._shared = sorted(shared, key=self._unbounded.__contains__)
         self._size = sum(start[name].size for name in shared)
 
     @property
@@ -88,24 +93,27 @@ class WeightedArrays(ArrayLearner):
     """Each client's move counts by the weight that `fit` gives, which only ever travels inside a sum.
 
     A client sends its move times its share of the last total of weights, so that a value takes one word.
-    A first sum gives that total for the first round. No such product may exceed `bound`.
+    A first sum gives that total for the first round. No such product may exceed `bound`. A round whose
+    total falls far below the last is taken again.
     """
 
     def __init__(
         self, start: Tensors, fit: Fit, personal: Collection[str], rounds: int, bound: float | None
     ) -> None:
         super().__init__(start, fit, personal, rounds)
-        floats = [start[name] for name in self._shared if start[name].dtype.kind == "f"]
-        count, is_wide = sum(array.size for array in floats), bound is None and self._size <= FEW_VALUES
-        self._floats = replace(WIDE, length=count) if is_wide else Segment(count, bound or DEFAULT_BOUND)
-        is_single = not is_wide and all(array.itemsize <= 4 for array in floats)
+        count = sum(start[name].size for name in self._shared if name not in self._unbounded)
+        self._is_wide = bound is None and self._size <= FEW_VALUES
+        self._bounded = (
+            replace(WIDE, length=count) if self._is_wide else Segment(count, bound or DEFAULT_BOUND)
+        )
+        is_single = not self._is_wide and all(start[name].dtype != np.float64 for name in self._shared)
         self._dtype = np.float32 if is_single else np.float64
-        self._query = Query("update", (self._floats, replace(WIDE, length=self._size - count + 1)))
+        self._query = Query("update", (self._bounded, replace(WIDE, length=self._size - count + 1)))
 
     def describe(self) -> Query | None:
-        if "scale" not in self._found:
-            return Query("weight", (WIDE,))
-        return self._query if self.round < self._rounds else None
+        if self.round == self._rounds:
+            return None
+        return self._query if "scale" in self._found else Query("weight", (WIDE,))
 
     def contribute(self) -> Vector:
         if "waiting" in self._found:
@@ -116,9 +124,11 @@ class WeightedArrays(ArrayLearner):
         if "scale" not in self._found:
             self._found |= {"waiting": vector, "weight": np.array(weight)}
             return np.array([weight])
+        if not weight:  # A site without data may well have no finite mean.
+            return np.zeros_like(vector)
         vector *= weight / float(self._found["scale"])
-        for name, array, part in self._parts(vector):
-            self._check(name, part, self._floats.bound if array.dtype.kind == "f" else WIDE.bound)
+        for name, _, part in self._parts(vector):
+            self._check(name, part, WIDE.bound if name in self._unbounded else self._bounded.bound)
         return vector
 
     def absorb(self, total: Vector) -> None:
@@ -128,8 +138,11 @@ class WeightedArrays(ArrayLearner):
             return
         for key in ("waiting", "weight"):  # of a client that has missed the first round
             self._found.pop(key, None)
-        self._found["scale"] = np.array(self._found["scale"] * (shares or 1.0))
-        self._move(total, 1 / shares if shares else 0.0)
+        scale = self._found.pop("scale") * shares
+        if shares:  # or else the next round needs a new total
+            self._found["scale"] = np.array(scale)
+        if self._is_wide or not 0 < shares < LEAST_SHARE:
+            self._move(total, 1 / shares if shares else 0.0)
 
     def _check(self, name: str, move: NDArray[Any], bound: float) -> None:
         largest = float(np.maximum(move.max(initial=0), -move.min(initial=0)))

@@ -94,7 +94,7 @@ class ProtocolClient:
         self._replies: dict[str, bytes] = {  # of this round, for a retry
             kind: reply for kind in KINDS if (reply := store.get(f"reply {kind}"))
         }
-        self._unsound = False
+        self._unsound, self._logged_round = False, self._memory.round
         self.charges = [event for header in store.headers("upload") if (event := _charge(header))]
         self._account = ledger and Account(ledger, terms, self._memory, folder)
         try:
@@ -284,6 +284,7 @@ class ProtocolClient:
 
     def _erase_keys(self) -> None:
         self._session.erase_keys()
+        self._scheme.erase_keys()
         _drop_locals(self.error)
         self._replica.bind(new_secret(), new_secret())  # in place of the last round's keys
 
@@ -455,6 +456,9 @@ class ProtocolClient:
             store.put("learner", replica.learner.save())
         store.commit()
         replica.changed = False
+        if self._logged_round != self._memory.round:  # The log holds the last round's secret.
+            self._logged_round = self._memory.round
+            store.empty_log()
 
 
 def _drop_locals(error: BaseException | None) -> None:

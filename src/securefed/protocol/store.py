@@ -139,12 +139,16 @@ class Store:
             if self._in_transaction():
                 self._execute("ROLLBACK")
 
+    def empty_log(self) -> bool:
+        """After a commit, empty the write-ahead log of its earlier values. A reader can prevent that."""
+        return self._select("PRAGMA wal_checkpoint(TRUNCATE)") == [0]
+
     def drop_history(self) -> None:
         """After a commit, leave nothing in the files of any value that was replaced or deleted."""
         if self.durable:
             # secure_delete misses the copies that SQLite leaves behind when it moves rows between pages.
             self._execute("VACUUM")
-            if self._select("PRAGMA wal_checkpoint(TRUNCATE)") != [0]:
+            if not self.empty_log():
                 raise RunError(
                     f"{self._path} is being read by another process, so its old keys are not erased"
                 )

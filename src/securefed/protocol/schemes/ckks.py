@@ -47,7 +47,7 @@ class Encrypted(Masked):
         own, opening = ckks.products(
             [self.own_key(session), self.summed_key(session)], context, len(plaintext)
         )
-        self._openings = {context: opening}
+        self._openings = {context: opening.copy()}  # without the product that opens this upload
         return ckks.encrypt(plaintext, own) + wrapped(tag, _TAG_BYTES)
 
     def open(
@@ -61,6 +61,9 @@ class Encrypted(Masked):
         received = int.from_bytes(payload[-_TAG_BYTES:], "little") - pads
         check_tag(received, tag_of_plaintext(session, context, plaintext), _TAG_BYTES)
         return ckks.decode(shape, plaintext)
+
+    def erase_keys(self) -> None:
+        self._openings = {}
 
     def own_key(self, session: Session) -> bytes:
         """The client's key. The pairs' parts cancel in a cohort's sum, and leave what its first adds."""

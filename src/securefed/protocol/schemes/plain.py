@@ -80,6 +80,9 @@ class Scheme:
         """The sum of the `contributors`' vectors in `payload`. Raises `BadSum` if it shows as altered."""
         return Tally.read(shape, payload)
 
+    def erase_keys(self) -> None:
+        """Forget whatever the scheme holds of a client's secrets."""
+
 
 def set_back(round: int) -> SetBack:
     """The refusal of a sum that holds an upload of `round` which this client does not know as its own.
