@@ -19,6 +19,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 NEED_AN_EXTRA = {
     "transport/flower": "flower",
+    "flower": "flower",
     "deployment/apps.py": "flower",
     "experiments/progress.py": "notebook",
 }
@@ -59,7 +60,8 @@ def test_the_source_imports_only_what_it_declares_and_extras_only_where_they_bel
 def test_tests_benchmarks_and_examples_import_only_what_is_declared(folder, extras):
     local = {path.stem for home in ("tests", folder) for path in (ROOT / home).rglob("*.py")}
     requirements = [line for extra in extras for line in EXTRAS[extra]]
-    paths = list((ROOT / folder).rglob("*.py"))
+    # NVIDIA FLARE's example runs in an environment of its own.
+    paths = [path for path in (ROOT / folder).rglob("*.py") if path.parent.name != "nvidia_flare"]
     assert paths
     assert [fault for path in paths for fault in undeclared(path, requirements, local)] == []
 

@@ -20,7 +20,7 @@ TABLES = {
     "learning/settings.py": ["TrainingSettings", "Privacy"],
     "rul/plan.py": ["Data", "Member", "Host", "Plan"],
     "rul/training.py": ["Training"],
-    "embedding/agreement.py": ["ModuleConfiguration"],
+    "embedding/configurations.py": ["ModuleConfiguration"],
 }
 MEMBERS = {name: securefed.Identity.generate().public for name in "abc"}
 

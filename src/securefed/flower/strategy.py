@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgpack
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result, strategy_utils
+from flwr.serverapp.strategy import FedAvg, Result
 
 from securefed.errors import InputError, RunError
 from securefed.flower.replies import BEGIN, Form
@@ -44,7 +44,7 @@ class SecureStrategy:
                     f"sums over changing nodes would expose each of them: set {name} to 1.0 or 0.0"
                 )
         for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
-            if getattr(strategy, name) is not strategy_utils.aggregate_metricrecords:
+            if getattr(strategy, name) is not getattr(FedAvg(), name):
                 raise InputError(
                     f"{name} would get one weighted mean, and no node's own metrics: leave it out"
                 )
