@@ -159,7 +159,9 @@ def training_time(aggregation: str | None) -> float:
 
 def peers(seeds: int) -> None:
     def learnt(**options: Any) -> dict[str, Any]:
-        return securefed.run(turbofan(), model="gbdt", **options).predictors.popitem()[1].learnt
+        return (
+            securefed.run(turbofan(), model="gbdt", intervals=False, **options).predictors.popitem()[1].learnt
+        )
 
     print(
         "\nSelected sensors:", *np.flatnonzero(learnt(features="thesis", rounds=1, clients=5)["selected"]) + 1

@@ -23,7 +23,7 @@ from securefed.transport.flower import envelope
 
 SOURCE = Path(securefed.__file__).parent
 ADAPTER = SOURCE / "transport" / "flower" / "adapter.py"
-PUBLIC = ("flwr.app", "flwr.clientapp", "flwr.serverapp")
+PUBLIC = ("flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy")
 # The adapter passes these arguments by position.
 POSITIONS = {
     "flwr.app:Metadata": "run_id message_id src_node_id dst_node_id reply_to_message_id group_id created_at "

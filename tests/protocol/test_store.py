@@ -138,7 +138,7 @@ def test_a_flipped_bit_is_named_or_changes_nothing(party, tmp_path):
             return reply, client.charges, learner.save()
 
     expected = resumed(sound)
-    for index in chance.choices([at for at, byte in enumerate(sound) if byte or at % 4096 < 120], k=FLIPS):
+    for index in chance.choices([at for at, byte in enumerate(sound) if byte or at % 2**16 < 120], k=FLIPS):
         content = bytearray(sound)
         content[index] ^= 1 << chance.randrange(8)
         try:
