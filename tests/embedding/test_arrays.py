@@ -290,7 +290,7 @@ def test_the_coordinators_folder_stops_growing_with_payloads(tmp_path, monkeypat
         agreement = Agreement.for_arrays({"w": np.zeros(100_000, np.float32)}, MEMBERS, rounds=rounds)
         run(agreement, folder=tmp_path / str(rounds))
         sizes.append(sum(path.stat().st_size for path in (tmp_path / str(rounds)).iterdir()))
-    assert sizes[1] - sizes[0] < 100_000
+    assert sizes[1] - sizes[0] < 400_000  # one payload; only headers are added, in pages of 64 KiB
 
 
 def test_a_private_run_imports_no_torch():
