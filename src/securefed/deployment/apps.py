@@ -13,7 +13,6 @@ from securefed.deployment.keys import load_key
 from securefed.deployment.orchestrator import PATIENCE_SECONDS, open_coordinator
 from securefed.deployment.plan import find_run
 from securefed.deployment.site import Site, within
-from securefed.errors import InputError
 from securefed.protocol.client import LostFolder
 
 _LOG = logging.getLogger("flwr")  # which `flwr run --stream` shows
@@ -26,7 +25,9 @@ def server_app() -> ServerApp:
     @app.main()
     def coordinate(nodes: Grid, context: Context) -> None:
         config = context.run_config
-        plan, folder = find_run(_path(config, "plan"), Path(), _path(config, "out"))
+        plan, folder = find_run(
+            envelope.config_path(config, "plan"), Path(), envelope.config_path(config, "out")
+        )
         with open_coordinator(plan, folder, _say) as orchestrator:
             orchestrator.run(
                 grid.GridLink(nodes, plan.manifest().roster), float(config.get("patience", PATIENCE_SECONDS))
@@ -46,7 +47,7 @@ def client_app() -> ClientApp:
     def take_part(message: Message, context: Context) -> Message:
         config = context.node_config
         try:
-            site, home = Site.locate(_path(config, "site"))
+            site, home = Site.locate(envelope.config_path(config, "site"))
             identity = load_key(within(home, site.key))
             return grid.answer(message, identity, lambda request: _handle(config, site, home, request))
         except Exception as error:  # Flower would send its text to the server
@@ -61,9 +62,9 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
     from securefed.deployment.participant import open_site
 
     model = str(config["model"]) if "model" in config else None
-    out = _path(config, "out") if "out" in config else None
-    plan, folder = find_run(_path(config, "plan"), home, out, model)
-    start = _path(config, "start") if "start" in config else None
+    out = envelope.config_path(config, "out") if "out" in config else None
+    plan, folder = find_run(envelope.config_path(config, "plan"), home, out, model)
+    start = envelope.config_path(config, "start") if "start" in config else None
     with open_site(plan, site, home, folder, start=start, model=model, say=_say) as participant:
         reply = participant.handle(request)
         if isinstance(participant.client.error, LostFolder):
@@ -78,12 +79,6 @@ def _handle(config: UserConfig, site: Site, home: Path, request: bytes) -> bytes
         else:
             participant.journal.report(participant.describe)
         return reply
-
-
-def _path(config: UserConfig, key: str) -> Path:
-    if not config.get(key):
-        raise InputError(f"the Flower config needs a path named {key!r}")
-    return Path(str(config[key])).expanduser()
 
 
 def _say(text: str) -> None:

@@ -21,7 +21,7 @@ from securefed.embedding.configurations import (
 )
 from securefed.embedding.named_arrays import as_numpy, check_names, dtype_of, is_tensor, place_of
 from securefed.errors import InputError
-from securefed.learning.arrays import RUNNING_STATISTICS
+from securefed.learning.arrays import is_statistic
 from securefed.learning.configuration import STRATEGY_DEFAULTS
 from securefed.protocol.aggregation import Aggregation
 from securefed.protocol.manifest import Manifest, document_of
@@ -159,9 +159,7 @@ class Agreement:
         }
         settings = _with_options(ArrayConfiguration.parse(tables), options, "rounds", "clip")
         if settings.privacy:  # Noise would make nonsense of a counter or a variance.
-            kept |= {
-                name for name in start if start[name].dtype.kind != "f" or name.endswith(RUNNING_STATISTICS)
-            }
+            kept |= {name for name, array in start.items() if is_statistic(name, array)}
         if not any(array.size for name, array in start.items() if name not in kept):
             raise InputError(
                 "no array is left to share: all are personal, empty or, with epsilon, whole numbers"

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-import platformdirs
 from flwr.app import Array, Context, Message
 
 from securefed.crypto.identity import Identity
 from securefed.crypto.keys import checksum
-from securefed.errors import InputError, RunError
+from securefed.errors import RunError
 from securefed.files import write_atomically
 from securefed.flower.replies import BEGIN, Form, weighted
 from securefed.flower.roster import Roster
@@ -25,6 +24,7 @@ from securefed.learning.policy import check_policy
 from securefed.learning.task import Task
 from securefed.protocol import messages
 from securefed.protocol.learner import Vector
+from securefed.protocol.witness import state_path
 from securefed.transport.flower import envelope
 
 App = Callable[[Message, Context], Message]
@@ -68,12 +68,11 @@ class SecureMod:
             return envelope.refusal(message)
 
     def _answer(self, message: Message, context: Context, app: App) -> bytes:
-        identity = Identity.load(_path(context, "securefed-key"))
-        roster = Roster.read(_path(context, "securefed-roster")).checked()
+        identity = Identity.load(envelope.config_path(context.node_config, "securefed-key"))
+        roster = Roster.read(envelope.config_path(context.node_config, "securefed-roster")).checked()
         check_policy(roster, self._allow, None)
         # Flower starts a process for each message, so a sum's state lies in files.
-        state = platformdirs.user_state_path("securefed", appauthor=False)
-        sums = state / "flower" / identity.public.fingerprint.replace(" ", "")
+        sums = state_path("flower", identity.public)
         folder = sums / str(context.run_id)
         if message.content.pop(BEGIN, None) is None:
             if (request := envelope.unpacked(message.content)) is None:
@@ -120,9 +119,3 @@ def _digest(message: Message) -> str:
             )
             found.append((name, key, shown))
     return checksum(repr([message.metadata.message_type, message.metadata.group_id, found]).encode()).hex()
-
-
-def _path(context: Context, key: str) -> Path:
-    if not context.node_config.get(key):
-        raise InputError(f"the node config needs a path named {key!r}")
-    return Path(str(context.node_config[key])).expanduser()

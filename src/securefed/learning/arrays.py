@@ -26,6 +26,11 @@ LEAST_SHARE = 2**-6  # of the last total of weights, below which a sum is too co
 Fit = Callable[[Tensors, int], tuple[Tensors, float]]
 
 
+def is_statistic(name: str, array: NDArray[Any]) -> bool:
+    """Whether the `array` of this `name` is a counter or a running statistic, and not trained weights."""
+    return array.dtype.kind != "f" or name.endswith(RUNNING_STATISTICS)
+
+
 class ArrayLearner(Findings):
     """Averages what `fit` makes of the `start` for so many `rounds`. Arrays named in `personal` stay here.
 
@@ -38,9 +43,7 @@ class ArrayLearner(Findings):
         self._fit, self._rounds, self._personal = fit, rounds, personal
         self._names = list(start)
         shared = [name for name in start if name not in personal]
-        self._unbounded = {
-            name for name in shared if start[name].dtype.kind != "f" or name.endswith(RUNNING_STATISTICS)
-        }
+        self._unbounded = {name for name in shared if is_statistic(name, start[name])}
         self._shared = sorted(shared, key=self._unbounded.__contains__)
         self._size = sum(start[name].size for name in shared)
 

@@ -17,10 +17,18 @@ PRAGMA user_version = {FORMAT};
 """
 
 
+def state_path(kind: str, member: PublicIdentity) -> Path:
+    """Where this machine's user keeps that `kind` of state for a `member`. A site's backups miss it."""
+    return (
+        platformdirs.user_state_path("securefed", appauthor=False)
+        / kind
+        / member.fingerprint.replace(" ", "")
+    )
+
+
 def default_witness(member: PublicIdentity) -> Path:
-    """The witness of a `member`, among the state of this machine's user. Backups of a site do not take it."""
-    name = member.fingerprint.replace(" ", "")
-    return platformdirs.user_state_path("securefed", appauthor=False) / "witnesses" / f"{name}.sqlite"
+    """The witness of a `member`, unless it is given another."""
+    return state_path("witnesses", member).with_suffix(".sqlite")
 
 
 class Witness:

@@ -84,10 +84,9 @@ class _Confirm(Stage):
         return messages.survivors_digest(self.state.layout, self.key_set, self.survivors)
 
     def _asked(self) -> dict[int, Kind]:
-        turn = self.state.round + self.run.manifest.rules.cohorts
-        asked: dict[int, Kind] = {
-            own: "offer" for own in self.run.cohort if not self.run.has_offer(own, turn)
-        }
+        run, round = self.run, self.state.round
+        lacking = (own for own in run.cohort if not run.has_offer(own, run.manifest.turn(own, round)))
+        asked: dict[int, Kind] = dict.fromkeys(lacking, "offer")
         return asked | dict.fromkeys(self.survivors, self.kind)
 
     def fields(self, index: int) -> Fields:

@@ -1,12 +1,14 @@
 """What securefed puts in Flower's messages, and how a node shows which member it is."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature
-from flwr.app import ConfigRecord, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Error, Message, RecordDict, UserConfig
 
 from securefed.crypto.identity import Identity, PublicIdentity
 from securefed.crypto.keys import digest
+from securefed.errors import InputError
 from securefed.transport.pace import pieces
 
 ACTION = "securefed"
@@ -52,6 +54,13 @@ def answer(message: Message, handle: Callable[[bytes], bytes]) -> Message:
 def refusal(message: Message) -> Message:
     """The same words whatever the cause, which stays at the site."""
     return Message(Error(0, "this site does not answer that"), reply_to=message)
+
+
+def config_path(config: UserConfig, key: str) -> Path:
+    """The path under `key` in a node's or a run's `config`."""
+    if not config.get(key):
+        raise InputError(f"the Flower config needs a path named {key!r}")
+    return Path(str(config[key])).expanduser()
 
 
 def vouch(identity: Identity, *node: bytes | int) -> bytes:
